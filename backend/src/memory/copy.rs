@@ -10,7 +10,7 @@ use super::{GuestRam, MemoryError, Unmapped};
 const TAIL: usize = 8;
 
 /// A run of guest-physical memory that a key has granted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     /// The first byte.
     pub address: u64,

@@ -98,6 +98,17 @@ impl Extents {
         self.0.last().map_or(0, |run| run.end)
     }
 
+    /// The contiguous memory from `offset` on.
+    #[inline(always)]
+    pub fn rest_of_run(&self, offset: u64) -> Option<Span> {
+        let run = self
+            .0
+            .get(self.0.partition_point(|run| run.end <= offset))?;
+        let length = run.end - offset;
+        let address = run.end_address - length;
+        Some(Span { address, length })
+    }
+
     /// Appends the spans of a range. What lies beyond the region is left out.
     #[inline(always)]
     pub fn resolve(&self, offset: u64, length: u64, spans: &mut Vec<Span>) {

@@ -21,6 +21,27 @@ pub use extents::{ExtentError, Extents, for_each_extent};
 /// A cache line's worth.
 const SHORT_WORDS: usize = 8;
 
+/// Asks the processor to fetch all of a value.
+#[inline]
+pub fn prefetch<T>(value: &T) {
+    let first = std::ptr::from_ref(value).cast::<u8>();
+    for offset in (0..size_of::<T>()).step_by(SHORT_WORDS * size_of::<u64>()) {
+        prefetch_line(first.wrapping_add(offset));
+    }
+}
+
+#[inline(always)]
+fn prefetch_line(_byte: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    #[expect(unsafe_code)]
+    // SAFETY: a load would wait for the line, and there is no safe way not to. The instruction is
+    // part of every x86-64 processor, and neither reads its operand nor faults on it.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_byte.cast());
+    }
+}
+
 /// A guest-physical address with no shared memory behind it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Unmapped(pub u64);
@@ -160,14 +181,7 @@ impl GuestSlice<'_> {
     /// Asks the processor to fetch the first cache line.
     #[inline]
     pub fn prefetch(&self) {
-        #[cfg(target_arch = "x86_64")]
-        #[expect(unsafe_code)]
-        // SAFETY: a load would wait for the line, and there is no safe way not to. The instruction is
-        // part of every x86-64 processor, and neither reads its operand nor faults on it.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.slice.ptr_guard().as_ptr().cast());
-        }
+        prefetch_line(self.slice.ptr_guard().as_ptr());
     }
 
     /// Fills `bytes` from `offset` on.

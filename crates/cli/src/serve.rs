@@ -15,6 +15,7 @@ use vrdma_backend::control::Control;
 use vrdma_backend::engine::Engine;
 use vrdma_backend::server::{self, Group, Server, Socket, SocketFile};
 use vrdma_control::{MAX_RULES, Profile, Rule};
+use vrdma_lab::slice::{DAEMON_SLICE, request_slice};
 
 use crate::logging;
 
@@ -121,6 +122,7 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
     let workers = config.workers.map_or_else(default_workers, usize::from);
     let server = Server::new(sockets, config)?;
 
+    request_slice(DAEMON_SLICE);
     // Whatever must be opened or bound has to be so by now, and no thread may have been started.
     if options.sandbox == Sandbox::Full && !server::confine(folders.iter().map(PathBuf::as_path))? {
         log::info!("this kernel has no Landlock, so seccomp alone confines the daemon");

@@ -192,7 +192,8 @@ impl Selector {
         self.matches_kind(traffic) && (self.matches_ends(from, to) || self.matches_ends(to, from))
     }
 
-    pub(crate) fn matches_kind(&self, traffic: &Traffic) -> bool {
+    /// Whether it would match between the right two ends.
+    pub fn matches_kind(&self, traffic: &Traffic) -> bool {
         let is_op = |op| op == traffic.op || (op == Op::Recv && traffic.takes_receive);
         self.op.is_none_or(is_op) && self.transport.is_none_or(|kind| kind == traffic.transport)
     }

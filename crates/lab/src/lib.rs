@@ -13,7 +13,7 @@
 //! | `calls` | `vrdma barrier` and the control commands in a guest |
 //! | `findings`, `kernel_log`, `traffic`, `artifacts` | what a lab checks and keeps when it ends |
 //! | `registry`, `info`, `janitor` | how other processes find a lab, and what deletes a killed one's folder |
-//! | `process`, `confine`, `logs`, `clock` | host processes, what they write, and time limits |
+//! | `process`, `confine`, `slice`, `logs`, `clock` | host processes, how they run, what they write, and time limits |
 
 mod accel;
 mod agent;
@@ -40,6 +40,7 @@ mod qemu;
 mod qmp;
 mod registry;
 mod requests;
+pub mod slice;
 mod snapshot;
 mod traffic;
 mod tsc;

@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal
 use crate::clock::wait_until;
 use crate::confine::forbid_privileged_files;
 use crate::error::{Context, Error, Result};
+use crate::slice::{GUEST_SLICE, request_slice};
 
 /// How long a process has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -78,6 +79,7 @@ impl Service {
     }
 
     /// The same for a QEMU, through which a guest writes to the share.
+    #[expect(unsafe_code)]
     pub fn start_confined(
         command_line: &[String],
         log: &Path,
@@ -89,6 +91,13 @@ impl Service {
             .transpose()
             .context("QEMU's input")?;
         command.stdin(input.map_or_else(Stdio::null, Stdio::from));
+        let shorten = || {
+            request_slice(GUEST_SLICE);
+            Ok(())
+        };
+        // SAFETY: only a thread that exists before QEMU's others can pass a slice on to them, so this
+        // must run between fork and exec. It only makes system calls.
+        unsafe { command.pre_exec(shorten) };
         forbid_privileged_files(&mut command).context("making a seccomp filter")?;
         Self::spawn(command, command_line, log)
     }

@@ -70,6 +70,12 @@ impl<'t> Peers<'t> {
             .ok_or(Contended::TimedOut)
     }
 
+    /// The last peer that was reached.
+    #[inline]
+    pub fn last(&self) -> Option<&Hca> {
+        self.locked.as_ref().map(|peer| &*peer.1)
+    }
+
     fn lock(&mut self, target: &'t Arc<Device>) -> Result<(), Contended> {
         self.release();
         let hca = match target.try_lock() {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vrdma_abi::Command;
-use vrdma_control::{Action, End, Op, Selector, Traffic, Transport};
+use vrdma_control::{Action, Op, Traffic};
 
 pub use chaos::Chaos;
 pub use journal::{
@@ -30,31 +30,25 @@ pub struct Hooks {
     pub taps: Vec<Arc<Tap>>,
 }
 
-/// Whether the selector could match anything that a QP sends, to `to` if it is connected.
-fn may_select(selector: &Selector, transport: Transport, from: End, to: Option<End>) -> bool {
-    let is_near = |end: End| {
-        selector
-            .guest
-            .as_deref()
-            .is_none_or(|guest| guest == end.guest)
-            && selector.port.is_none_or(|port| port == end.port)
-            && selector.qp.is_none_or(|qp| Some(qp) == end.qp)
-    };
-    selector.transport.is_none_or(|wanted| wanted == transport)
-        && (is_near(from) || to.is_none_or(is_near))
-}
-
 impl Hooks {
     pub fn is_empty(&self) -> bool {
         self.rules.is_empty() && self.chaos.is_none() && self.taps.is_empty()
     }
 
-    /// Whether a rule or a capture could select anything that a QP sends.
-    pub fn may_select(&self, transport: Transport, from: End, to: Option<End>) -> bool {
-        let may_select = |selector| may_select(selector, transport, from, to);
-        let mut rules = self.rules.iter().filter(|rule| rule.verb.is_none());
-        rules.any(|rule| may_select(&rule.selector))
-            || self.taps.iter().any(|tap| tap.may_want(may_select))
+    /// Whether a rule or a capture selects a request of this length. If its receiver is not known,
+    /// whether one would for some receiver.
+    pub fn may_select(&self, traffic: &Traffic, length: u64) -> bool {
+        let mut rules = (self.rules.iter()).filter(|rule| rule.verb.is_none());
+        match traffic.to {
+            Some(_) => {
+                rules.any(|rule| rule.selects_request(length, traffic) || rule.separates(traffic))
+                    || self.taps.iter().any(|tap| tap.wants(traffic))
+            }
+            None => {
+                rules.any(|rule| rule.size.contains(&length) && rule.selector.matches_kind(traffic))
+                    || self.taps.iter().any(|tap| tap.wants_kind(traffic))
+            }
+        }
     }
 
     pub fn rule(&self, id: u32) -> Option<&Arc<ActiveRule>> {
@@ -72,7 +66,7 @@ impl Hooks {
     pub fn would_harm(&self, wr: &SendWr, traffic: &Traffic) -> bool {
         self.rules.iter().any(|rule| {
             !matches!(rule.action, Action::Delay(_) | Action::Rate(_))
-                && rule.selects_request(wr, traffic)
+                && rule.selects_request(wr.length, traffic)
                 && rule.fires_next()
         })
     }
@@ -89,7 +83,7 @@ impl Hooks {
         let retrying = std::mem::take(&mut injection.retrying);
         for rule in &self.rules {
             let applies = !retrying || matches!(rule.action, Action::Drop | Action::Rnr);
-            if !(applies && rule.selects_request(wr, traffic) && rule.fires()) {
+            if !(applies && rule.selects_request(wr.length, traffic) && rule.fires()) {
                 continue;
             }
             let mut inject = |fault| _ = injection.fault.get_or_insert((fault, rule.id));

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use vrdma_control::{Action, Fault, Rule, Traffic, Trigger};
 
 use super::chaos::scatter;
-use crate::engine::types::{Clock, SendWr};
+use crate::engine::types::Clock;
 
 /// A limited flow may catch up on this much lateness, which timers always have.
 const RATE_SLACK: Duration = Duration::from_millis(2);
@@ -58,9 +58,9 @@ impl ActiveRule {
         }
     }
 
-    pub fn selects_request(&self, wr: &SendWr, traffic: &Traffic) -> bool {
-        !matches!(self.action, Action::Corrupt(byte) if u64::from(byte) >= wr.length)
-            && self.size.contains(&wr.length)
+    pub fn selects_request(&self, length: u64, traffic: &Traffic) -> bool {
+        !matches!(self.action, Action::Corrupt(byte) if u64::from(byte) >= length)
+            && self.size.contains(&length)
             && self.selects(traffic)
     }
 

@@ -49,12 +49,10 @@ impl Tap {
         self.filters.is_empty() || self.filters.iter().any(matches)
     }
 
-    /// Whether it takes everything, or has a filter that `may_select`.
-    pub(in crate::engine) fn may_want<'a>(
-        &'a self,
-        may_select: impl Fn(&'a Selector) -> bool,
-    ) -> bool {
-        self.filters.is_empty() || self.filters.iter().any(may_select)
+    /// Whether it wants such traffic between some two ends.
+    pub(in crate::engine) fn wants_kind(&self, traffic: &Traffic) -> bool {
+        let matches = |filter: &Selector| filter.matches_kind(traffic);
+        self.filters.is_empty() || self.filters.iter().any(matches)
     }
 
     /// Whether a segment that the capture wants may be sent now. If not, its QP must try again

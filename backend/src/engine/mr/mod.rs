@@ -1,6 +1,6 @@
 //! Regions and windows: what a key grants, and how keys are bound and invalidated.
 //!
-//! Every byte that the transport touches outside a ring has passed [`Keys::gather`] or
+//! Every byte that the transport touches outside a ring has passed [`Keys::grant_locally`] or
 //! [`Keys::grant`].
 
 use vrdma_abi::{BindOperands, RegOperands, Sge};
@@ -157,9 +157,19 @@ impl Key {
 pub struct Grant<'a> {
     extents: &'a Extents,
     offset: u64,
+    /// How far the key grants the same rights from the start of the range on.
+    reach: u64,
 }
 
 impl Grant<'_> {
+    /// The contiguous memory from the start of the range on, as far as the key grants it.
+    #[inline(always)]
+    pub fn first_span(&self) -> Option<Span> {
+        let span = self.extents.rest_of_run(self.offset)?;
+        let length = span.length.min(self.reach);
+        Some(Span { length, ..span })
+    }
+
     /// Appends the spans of a part of the range.
     #[inline(always)]
     pub fn resolve(&self, offset: u32, length: u32, spans: &mut Vec<Span>) {
@@ -203,8 +213,8 @@ impl Keys {
         range: (u32, u32),
         spans: &mut Vec<Span>,
     ) -> Result<(), Cause> {
-        self.visit(sges, access, range, |grant, length| {
-            grant.resolve(0, length, spans)
+        self.visit(sges, access, range, |grant, (offset, length)| {
+            grant.resolve(offset, length, spans)
         })
     }
 
@@ -219,7 +229,7 @@ impl Keys {
         sges: &[Sge],
         (pd, access): (PdHandle, Access),
         (mut offset, mut length): (u32, u32),
-        mut visit: impl FnMut(Grant<'_>, u32),
+        mut visit: impl FnMut(&Grant<'_>, (u32, u32)),
     ) -> Result<(), Cause> {
         for sge in sges {
             let skipped = offset.min(sge.length);
@@ -229,14 +239,29 @@ impl Keys {
             if taken == 0 {
                 continue;
             }
-            let key = MemoryKey(sge.lkey);
-            let (entry, view) = self.valid(key, pd)?;
-            let extents = &entry.region().ok_or(Cause::UnknownKey(key))?.extents;
-            let start = view.admit(key, access, sge.address, (skipped + taken).into())?;
-            let offset = start + u64::from(skipped);
-            visit(Grant { extents, offset }, taken);
+            let range = (sge.address, (skipped + taken).into());
+            let grant = self.grant_locally(MemoryKey(sge.lkey), (pd, access), range)?;
+            visit(&grant, (skipped, taken));
         }
         Ok(())
+    }
+
+    /// Checks an access through a local key.
+    #[inline(always)]
+    pub fn grant_locally(
+        &self,
+        key: MemoryKey,
+        (pd, access): (PdHandle, Access),
+        (address, length): (u64, u64),
+    ) -> Result<Grant<'_>, Cause> {
+        let (entry, view) = self.valid(key, pd)?;
+        let extents = &entry.region().ok_or(Cause::UnknownKey(key))?.extents;
+        let offset = view.admit(key, access, address, length)?;
+        Ok(Grant {
+            extents,
+            offset,
+            reach: view.length - offset,
+        })
     }
 
     /// Checks a peer's access through `qp`.
@@ -261,9 +286,12 @@ impl Keys {
             }
             _ => (entry.region(), 0),
         };
+        let extents = &region.ok_or(Cause::UnknownKey(key))?.extents;
+        let offset = view.admit(key, access, address, length)?;
         Ok(Grant {
-            extents: &region.ok_or(Cause::UnknownKey(key))?.extents,
-            offset: base + view.admit(key, access, address, length)?,
+            extents,
+            offset: base + offset,
+            reach: view.length - offset,
         })
     }
 

@@ -82,10 +82,10 @@ impl Schedule {
         }
     }
 
-    /// The QP that `next_ready` will probably return.
+    /// The QP that `next_ready` will probably return after `others`.
     #[inline]
-    pub fn upcoming(&self) -> Option<QpHandle> {
-        self.ready.front().copied()
+    pub fn upcoming(&self, others: usize) -> Option<QpHandle> {
+        self.ready.get(others).copied()
     }
 
     /// Sets or cancels the QP's one timer, which makes it ready.

@@ -16,7 +16,7 @@ pub fn flood(
 ) -> Result<(), Stop> {
     let (fabric, _) = sender.hca.port(sender.port).origin;
     for endpoint in sender.turn.peers.topology.ports_after(fabric, *flooded) {
-        let hooks = sender.hooks.as_ref();
+        let hooks = sender.hca.hooks.as_ref();
         if hooks.is_some_and(|hooks| points::is_cut_off(sender, hooks, wr, endpoint)) {
             continue;
         }

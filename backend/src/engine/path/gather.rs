@@ -8,9 +8,17 @@ use crate::engine::types::{Access, Cause, DEFAULT_LIMITS, Failure, SendFlags, Se
 use crate::engine::wire::ethernet;
 use crate::memory::{Payload, Span};
 
-/// Checks the request's length, and says how much of it goes next.
+/// A multiple of any MTU, and more than any frame or inline data.
+const SEGMENT_STEP: u32 = 64 << 10;
+
+/// Checks the request's length, and says how much of it goes next: about what is left of the turn,
+/// unless the request is `hooked`.
 #[inline(always)]
-pub fn next_segment(sender: &Sender, wr: &SendWr, progress: &Progress) -> Result<Segment, Failure> {
+pub fn next_segment(
+    sender: &Sender,
+    (wr, progress): (&SendWr, &Progress),
+    hooked: bool,
+) -> Result<Segment, Failure> {
     let limits = &sender.hca.config.limits;
     let longest = match sender.source.transport {
         QpType::Ud | QpType::Gsi => sender.source.mtu.bytes(),
@@ -18,7 +26,16 @@ pub fn next_segment(sender: &Sender, wr: &SendWr, progress: &Progress) -> Result
         _ => limits.max_message_size,
     };
     if wr.opcode != WrOpcode::Tso {
-        return progress.next_segment(wr, longest, SEGMENT_BYTES);
+        // Hooks must see the same segments in every run.
+        let most = match hooked {
+            true => SEGMENT_BYTES,
+            false => sender
+                .turn
+                .budget
+                .next_multiple_of(SEGMENT_STEP)
+                .max(SEGMENT_STEP),
+        };
+        return progress.next_segment(wr, longest, most);
     }
     // Each piece of a large send is a message of its own, behind a copy of the header.
     let limits = if sender.for_driver {

@@ -1,9 +1,9 @@
 //! The points at which fault rules, chaos and captures attach to a request, in the order that it
-//! passes them. A QP that no hook could concern pays one test at each.
+//! passes them. One that no hook concerns pays a test at the first, and skips the rest.
 
 use std::sync::Arc;
 
-use vrdma_abi::{EventKind, QpType, WcStatus};
+use vrdma_abi::{EventKind, QpType, WcStatus, WrOpcode};
 use vrdma_control::{End, Traffic};
 
 use super::report::{self, addressee};
@@ -75,17 +75,34 @@ fn traffic<'t>(sender: &Sender<'_, 't>, wr: &SendWr, payload: Option<Payload<'_>
     Traffic::new(sender.source.transport, wr.opcode, from, to)
 }
 
-/// When a QP is served: picks the hooks for it.
-#[inline]
-pub fn attach(sender: &mut Sender) {
-    let concerns = |hooks: &&Arc<Hooks>| {
-        let (from, to) = ends(sender, None, None);
-        // An armed QP's ends can change while it is served.
-        (hooks.chaos.is_some() && !sender.for_driver)
-            || sender.qp().is_armed()
-            || hooks.may_select(sender.source.transport.into(), from, to)
-    };
-    sender.hooks = sender.hca.hooks.as_ref().filter(concerns).cloned();
+/// Whether the hooks concern a request. The answer holds for the like requests that follow it.
+#[inline(always)]
+pub fn concern(sender: &mut Sender, opcode: WrOpcode, length: u64) -> bool {
+    match (&sender.hca.hooks, sender.last_concern) {
+        (None, _) => false,
+        (Some(_), Some((request, answer))) if request == (opcode, length) => answer,
+        (Some(hooks), _) => {
+            let answer = ask(sender, hooks, opcode, length);
+            sender.last_concern = Some(((opcode, length), answer));
+            answer
+        }
+    }
+}
+
+#[inline(never)]
+fn ask(sender: &Sender, hooks: &Hooks, opcode: WrOpcode, length: u64) -> bool {
+    let (from, to) = ends(sender, None, None);
+    let traffic = Traffic::new(sender.source.transport, opcode, from, to);
+    // An armed QP's ends can change within a step.
+    (hooks.chaos.is_some() && !sender.for_driver)
+        || sender.qp().is_armed()
+        || hooks.may_select(&traffic, length)
+}
+
+/// At each step of a request: the hooks, if they concern it.
+#[inline(always)]
+pub fn attach(sender: &mut Sender, wr: &SendWr) -> Option<Arc<Hooks>> {
+    concern(sender, wr.opcode, wr.length).then(|| sender.hca.hooks.clone())?
 }
 
 /// Before a request's first try, and before a retry that a rule has caused: lets the rules and chaos

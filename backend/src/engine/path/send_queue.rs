@@ -3,7 +3,7 @@
 use vrdma_abi::{EventKind, QpState, WcStatus};
 
 use super::sender::{LocalScratch, Scratch, Sender, Stop, Turn};
-use super::{points, shortcut, spin, step};
+use super::{shortcut, spin, step};
 use crate::engine::device::Contended;
 use crate::engine::objects::{Hca, completion};
 use crate::engine::queue::SendRing;
@@ -33,7 +33,6 @@ pub fn serve(
     let mut requester = std::mem::take(&mut hca.objects.qps[handle].requester);
     let mut served = Served::Idle;
     if let Some(mut sender) = Sender::new(hca, turn, handle, &mut scratch.remote) {
-        points::attach(&mut sender);
         served = send(&mut sender, &mut requester, &mut scratch.local);
     }
     if served == Served::Idle && hca.is_working() {

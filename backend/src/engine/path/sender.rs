@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use vrdma_abi::{Address, Counter, QpType, WcStatus};
+use vrdma_abi::{Address, Counter, QpType, WcStatus, WrOpcode};
 
 use super::report;
 use crate::engine::device::{Contended, Device, Endpoint, Peers};
 use crate::engine::fabric::{Destination, Target};
-use crate::engine::hooks::Hooks;
 use crate::engine::objects::{Hca, Qp};
 use crate::engine::transport::{Progress, Source};
 use crate::engine::types::{Cause, Failure, Mac, MessageKind, PdHandle, QpHandle, SendWr};
@@ -45,6 +44,8 @@ pub struct Turn<'t> {
     pub budget: u32,
     /// Something more has happened than fruitless retries.
     pub advanced: bool,
+    /// A request has had an RNR NAK.
+    pub met_no_receive: bool,
     /// A command is waiting for the posted work, so chaos delays nothing.
     pub urgent: bool,
 }
@@ -105,8 +106,8 @@ pub(super) struct Sender<'a, 't> {
     pub source: Source,
     pub for_driver: bool,
     pub connection: Option<Connection<'t>>,
-    /// The device's hooks, if any could concern this QP.
-    pub hooks: Option<Arc<Hooks>>,
+    /// The last opcode and length that `points::concern` was asked about, with its answer.
+    pub last_concern: Option<((WrOpcode, u64), bool)>,
 }
 
 impl<'a, 't> Sender<'a, 't> {
@@ -126,7 +127,7 @@ impl<'a, 't> Sender<'a, 't> {
             source: qp.source(port.rdma_mtu),
             for_driver: qp.for_driver,
             connection: None,
-            hooks: None,
+            last_concern: None,
             hca,
             turn,
             remote,
@@ -143,7 +144,7 @@ impl<'a, 't> Sender<'a, 't> {
     pub fn reload_path(&mut self) {
         self.port = self.qp().port();
         self.source = self.qp().source(self.hca.port(self.port).rdma_mtu);
-        self.connection = None;
+        (self.connection, self.last_concern) = (None, None);
     }
 
     #[inline]

@@ -1,21 +1,23 @@
 //! A shorter way for the commonest requests: SENDs, WRITEs and READs of one gather element and one
-//! segment, on a healthy RC connection that no hook concerns.
+//! segment that no hook concerns, on a healthy RC connection.
 //!
 //! What can't change while both devices stay locked is checked once, and no WQE or packet is made.
-//! Each request's keys, its receive and the two QPs' states are checked as ever. Nothing fails here:
+//! Each request's range, its receive and the two QPs' states are checked as ever. Nothing fails here:
 //! at the first doubt the request is left in its ring for the full path. The front end's
 //! `differential` test holds the two to the same bytes, completions, counters and events.
 
 use vrdma_abi::{QpState, QpType, WcOpcode};
 
 use super::sender::Sender;
-use super::{connected, receive, spin};
+use super::{connected, points, receive, spin};
 use crate::engine::device::Endpoint;
+use crate::engine::mr::Grant;
 use crate::engine::objects::{Hca, ResponderParts, completion};
 use crate::engine::queue::SendRing;
 use crate::engine::transport::{Requester, SEGMENT_BYTES};
 use crate::engine::types::{
-    Access, MessageKind, PdHandle, Psn, QpHandle, QpNum, SendFlags, SimpleWr, WorkCompletion,
+    Access, Cause, MemoryKey, MessageKind, PdHandle, Psn, QpHandle, QpNum, SendFlags, SimpleWr,
+    WorkCompletion,
 };
 use crate::memory::{GuestRam, Payload, Span};
 
@@ -28,11 +30,45 @@ struct Peer<'t> {
     requester: QpNum,
 }
 
+/// Contiguous memory that a key was found to grant. No key changes while both devices stay locked.
+#[derive(Default)]
+struct Granted {
+    key: u32,
+    /// What requests call its first byte.
+    address: u64,
+    span: Span,
+}
+
+impl Granted {
+    /// The memory of a request. Asks `grant` unless that lies within what is known.
+    #[inline(always)]
+    fn locate<'s, 'k>(
+        &mut self,
+        (key, address, length): (u32, u64, u32),
+        (one, many): (&'s mut Span, &'s mut Vec<Span>),
+        grant: impl FnOnce() -> Result<Grant<'k>, Cause>,
+    ) -> Option<&'s [Span]> {
+        let mut offset = address.wrapping_sub(self.address);
+        let room = self.span.length.saturating_sub(offset);
+        if key != self.key || address < self.address || room < length.into() {
+            let grant = grant().ok()?;
+            let span = grant.first_span()?;
+            if span.length < length.into() {
+                many.clear();
+                grant.resolve(0, length, many);
+                return Some(many);
+            }
+            (*self, offset) = (Self { key, address, span }, 0);
+        }
+        (one.address, one.length) = (self.span.address + offset, length.into());
+        Some(std::slice::from_ref(one))
+    }
+}
+
 /// Serves such requests for as long as they come and the budget lasts.
 #[inline]
 pub fn serve(sender: &mut Sender, requester: &mut Requester, spans: &mut Vec<Span>) {
-    let applies = sender.hooks.is_none() && sender.source.transport == QpType::Rc;
-    while applies
+    while sender.source.transport == QpType::Rc
         && requester.is_idle()
         && sender.turn.budget > 0
         && let Some(first) = peek(sender)
@@ -47,10 +83,11 @@ pub fn serve(sender: &mut Sender, requester: &mut Requester, spans: &mut Vec<Spa
 }
 
 #[inline(always)]
-fn peek(sender: &Sender) -> Option<SimpleWr> {
+fn peek(sender: &mut Sender) -> Option<SimpleWr> {
     let qp = sender.qp();
     let send = qp.send.as_ref().filter(|_| qp.state == QpState::Rts)?;
-    send.ring.peek_simple(sender.turn.ram)
+    let wr = send.ring.peek_simple(sender.turn.ram)?;
+    (!points::concern(sender, wr.opcode, wr.sge.length.into())).then_some(wr)
 }
 
 fn find_peer<'t>(sender: &mut Sender<'_, 't>, psn: Psn) -> Option<Peer<'t>> {
@@ -99,8 +136,9 @@ fn serve_all<'t>(
 ) -> Psn {
     let (kind, mut next) = (first.kind, Some(first));
     let (mut messages, mut bytes, mut packets) = (0, 0, 0);
+    let mut granted = <[Granted; 2]>::default();
     while let Some(wr) = next.filter(|wr| wr.kind == kind && sender.turn.budget > 0)
-        && carry(sender, peer, &wr, spans).is_some()
+        && carry(sender, peer, &wr, (&mut granted, spans)).is_some()
     {
         let length = wr.sge.length;
         psn = psn.after(length, sender.source.mtu);
@@ -140,9 +178,10 @@ fn carry<'t>(
     sender: &mut Sender<'_, 't>,
     peer: &Peer<'t>,
     wr: &SimpleWr,
-    spans: &mut Vec<Span>,
+    ([near, far], spans): (&mut [Granted; 2], &mut Vec<Span>),
 ) -> Option<()> {
-    let (length, ram) = (wr.sge.length, sender.turn.ram);
+    let (sge, ram) = (wr.sge, sender.turn.ram);
+    let length = sge.length;
     if !(1..=SEGMENT_BYTES.min(sender.hca.config.limits.max_message_size)).contains(&length) {
         return None;
     }
@@ -150,34 +189,37 @@ fn carry<'t>(
         MessageKind::Read => (Access::LOCAL_WRITE, Access::REMOTE_READ),
         _ => (Access::empty(), Access::REMOTE_WRITE),
     };
-    spans.clear();
-    let keys = &sender.hca.objects.keys;
-    keys.gather(&[wr.sge], (sender.pd, local), (0, length), spans)
-        .ok()?;
+    let [one, other] = &mut [Span::default(); 2];
+    let here = near.locate((sge.lkey, sge.address, length), (one, spans), || {
+        let range = (sge.address, length.into());
+        (sender.hca.objects.keys).grant_locally(MemoryKey(sge.lkey), (sender.pd, local), range)
+    })?;
 
-    let hca = sender
-        .turn
-        .peers
+    let hca = (sender.turn.peers)
         .reach(sender.hca, &peer.endpoint.device)
         .ok()?;
     hca.objects.qps[peer.qp].check_receiving().ok()?;
-    let there = &mut *sender.remote;
-    there.clear();
     if wr.kind == MessageKind::Send {
-        return deliver(hca, peer, (wr, ram, spans), there);
+        sender.remote.clear();
+        return deliver(hca, peer, (wr, ram, here), sender.remote);
     }
     peer.access.contains(remote).then_some(())?;
-    let range = (wr.remote_address, length.into());
-    let grant = hca
-        .objects
-        .keys
-        .grant(wr.rkey, (peer.pd, peer.qp), remote, range);
-    grant.ok()?.resolve(0, length, there);
+    let wanted = (wr.rkey.0, wr.remote_address, length);
+    let there = far.locate(wanted, (other, sender.remote), || {
+        let range = (wr.remote_address, length.into());
+        (hca.objects.keys).grant(wr.rkey, (peer.pd, peer.qp), remote, range)
+    })?;
     let (from, to) = match wr.kind {
-        MessageKind::Read => ((&*hca.ram, &there[..]), (ram, &spans[..])),
-        _ => ((ram, &spans[..]), (&*hca.ram, &there[..])),
+        MessageKind::Read => ((&*hca.ram, there), (ram, here)),
+        _ => ((ram, here), (&*hca.ram, there)),
     };
-    Payload::Guest(from.0, from.1).copy_to(to.0, to.1).ok()
+    match (from.1, to.1) {
+        // The same, which the compiler then makes without loops.
+        (&[source], &[target]) => Payload::Guest(from.0, &[source])
+            .copy_to(to.0, &[target])
+            .ok(),
+        _ => Payload::Guest(from.0, from.1).copy_to(to.0, to.1).ok(),
+    }
 }
 
 #[inline]

@@ -22,7 +22,7 @@ pub fn for_more(sender: &mut Sender) -> bool {
     let (Some(send), QpState::Rts, true) = (&mut qp.send, qp.state, worthwhile) else {
         return false;
     };
-    if send.spin_backoff > 0 {
+    if send.spin_backoff > 0 || sender.turn.budget == 0 {
         return false;
     }
     for looks in 1..=LOOKS {

@@ -43,7 +43,8 @@ pub fn transmit(
     if kind.is_rd_atomic() && sender.qp().attributes.max_rd_atomic == 0 {
         return Err(Failure::with(WcStatus::LocQpOpErr)(Cause::NoReadsAllowed).into());
     }
-    let segment = gather::next_segment(sender, wr, progress)?;
+    let hooks = points::attach(sender, wr);
+    let segment = gather::next_segment(sender, (wr, progress), hooks.is_some())?;
     // Only its response needs the local keys of a READ or an atomic.
     let mut payload = match kind.fetches() {
         true => Payload::Bytes(&[]),
@@ -51,7 +52,7 @@ pub fn transmit(
     };
 
     let (mut plan, corrupted) = (None, &mut None);
-    if let Some(hooks) = sender.hooks.clone() {
+    if let Some(hooks) = hooks {
         let request = &mut Request {
             wr,
             progress,
@@ -136,7 +137,8 @@ pub fn receive_response(
     } = wqe;
     let (wr, ram) = (&*wr, sender.turn.ram);
     end_timeout(sender, progress)?;
-    let segment = gather::next_segment(sender, wr, progress)?;
+    let hooks = points::attach(sender, wr);
+    let segment = gather::next_segment(sender, (wr, progress), hooks.is_some())?;
     gather::spans(
         sender,
         (wr, progress, segment),
@@ -144,7 +146,7 @@ pub fn receive_response(
         &mut scratch.spans,
     )?;
     let sink = &scratch.spans[..];
-    let plan = sender.hooks.clone().map(|hooks| {
+    let plan = hooks.map(|hooks| {
         let request = &mut Request {
             wr,
             progress,
@@ -201,7 +203,7 @@ fn run_locally(sender: &mut Sender, wqe: &mut Wqe) -> Result<(), Stop> {
         injection,
         ..
     } = wqe;
-    if let Some(hooks) = sender.hooks.clone() {
+    if let Some(hooks) = points::attach(sender, wr) {
         points::before_request(
             sender,
             &hooks,
@@ -248,6 +250,7 @@ fn retry(
         Response::None(cause) => sender.note((wr, progress), None, cause),
         Response::RnrNak(..) => {
             (sender.hca.port_mut(sender.port)).count(Counter::RnrNaksReceived, 1);
+            sender.turn.met_no_receive = true;
             spacing = RNR_RETRY_SPACING * sender.hca.schedule.timers();
         }
         _ => {}

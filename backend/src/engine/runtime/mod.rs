@@ -3,6 +3,7 @@
 mod adapter;
 mod control;
 mod engine;
+mod pace;
 mod runner;
 mod shared;
 mod worker;

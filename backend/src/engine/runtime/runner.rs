@@ -12,6 +12,7 @@ use crate::engine::device::{self, Device, Peers, Topology};
 use crate::engine::objects::{Hca, link_state, notify};
 use crate::engine::path::{self, Scratch, Served, Turn};
 use crate::engine::queue::SendRing;
+use crate::engine::types::Handle;
 
 /// About how long a turn lasts before doorbells, commands and other devices get a chance.
 const TURN: Duration = Duration::from_micros(20);
@@ -21,7 +22,7 @@ const TURN_BYTES: RangeInclusive<u32> = 64 << 10..=1 << 20;
 /// The most turns that a command waits for posted work. A guest can post faster than we serve.
 const CATCH_UP_TURNS: usize = 64;
 /// How long a device is polled after its last work.
-const SPIN: Duration = Duration::from_micros(50);
+const LINGER: Duration = Duration::from_micros(300);
 
 /// Many turns' worth. A worker has other guests to serve.
 pub const WORKER_LOCK_TIMEOUT: Duration = Duration::from_micros(200);
@@ -56,6 +57,10 @@ pub struct Runner {
     topology: Arc<Topology>,
     scratch: Scratch,
     turn_bytes: u32,
+    /// When the last turn began.
+    pub last_turn: Duration,
+    /// A request has met no receive since the worker last cleared this.
+    pub met_no_receive: bool,
     /// How long it waits for a peer's lock before it sets the request aside.
     lock_timeout: Duration,
 }
@@ -68,6 +73,8 @@ impl Runner {
             topology: Arc::default(),
             scratch: Scratch::default(),
             turn_bytes: 256 << 10,
+            last_turn: Duration::ZERO,
+            met_no_receive: false,
         }
     }
 
@@ -113,6 +120,7 @@ impl Runner {
             return Activity::Asleep(None);
         }
         let mut now = self.now();
+        self.last_turn = now;
         let mut worked = notify::collect_doorbells(hca);
         if link_state::next_return(hca).is_some_and(|time| time <= now) {
             link_state::restore_links(hca, now);
@@ -137,7 +145,7 @@ impl Runner {
             return Activity::Busy;
         }
         match hca.schedule.awake_since() {
-            Some(last_work) if now < last_work + SPIN => Activity::Polling,
+            Some(last_work) if now < last_work + LINGER => Activity::Polling,
             Some(_) if !notify::try_sleep(hca, now) => Activity::Busy,
             _ => {
                 let deadlines = [hca.schedule.next_deadline(), link_state::next_return(hca)];
@@ -166,18 +174,13 @@ impl Runner {
             guest: &device.config.name,
             budget: self.turn_bytes,
             advanced: false,
+            met_no_receive: false,
             urgent: purpose == Purpose::Command { urgent: true },
         };
         while turn.budget > 0
             && let Some(handle) = hca.schedule.next_ready(&mut hca.objects.qps)
         {
-            let upcoming = hca
-                .schedule
-                .upcoming()
-                .and_then(|qp| hca.objects.qps.get(qp));
-            if let Some(send) = upcoming.and_then(|qp| qp.send.as_ref()) {
-                send.ring.prefetch(&ram);
-            }
+            prefetch_upcoming(hca, &turn);
             match path::serve(hca, &mut turn, handle, &mut self.scratch) {
                 Served::Idle => {}
                 Served::More => hca.schedule.interrupt(handle, &mut hca.objects.qps[handle]),
@@ -188,6 +191,25 @@ impl Runner {
             }
         }
         turn.peers.release();
+        self.met_no_receive |= turn.met_no_receive;
         turn.advanced
     }
+}
+
+/// With thousands of busy QPs, none is in the cache when its time comes. Each step here needs what
+/// the one before has fetched a QP earlier.
+#[inline]
+fn prefetch_upcoming(hca: &Hca, turn: &Turn<'_>) {
+    let qps = &hca.objects.qps;
+    let Some(next) = hca.schedule.upcoming(0).and_then(|qp| qps.get(qp)) else {
+        return;
+    };
+    if let Some(later) = hca.schedule.upcoming(1) {
+        qps.prefetch(later);
+    }
+    if let Some(send) = &next.send {
+        send.ring.prefetch(turn.ram);
+    }
+    let peer = turn.peers.last().unwrap_or(hca);
+    (peer.objects.qps).prefetch(Handle::from_raw(next.attributes.dest_qp_num));
 }

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::num::NonZero;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use rustix::thread::set_current_timer_slack;
 
+use super::pace::Pace;
 use super::runner::{Activity, Runner};
 use crate::engine::device::{self, Device};
 use crate::engine::types::DeviceId;
@@ -25,6 +28,7 @@ impl Worker {
         let poller = Poller {
             mailbox: Arc::clone(&mailbox),
             runner,
+            pace: Pace::default(),
             awake: Vec::new(),
             sleeping: BTreeMap::new(),
             next_deadline: None,
@@ -56,6 +60,7 @@ impl Drop for Worker {
 struct Poller {
     mailbox: Arc<Mailbox>,
     runner: Runner,
+    pace: Pace,
     awake: Vec<Arc<Device>>,
     /// Sleeping devices that have a deadline.
     sleeping: BTreeMap<DeviceId, (Duration, Arc<Device>)>,
@@ -65,12 +70,15 @@ struct Poller {
 
 impl Poller {
     fn run(mut self) {
+        // Linux would otherwise add 50 µs to each nap.
+        let _ = set_current_timer_slack(Some(NonZero::<u64>::MIN));
         while self.read_mail() {
             let timeout = self.wake_due_devices();
             if self.awake.is_empty() {
+                self.pace.sleep();
                 self.mailbox.wait(timeout);
-            } else {
-                self.poll();
+            } else if let Some(nap) = self.poll() {
+                self.mailbox.wait(Some(nap));
             }
         }
     }
@@ -99,9 +107,9 @@ impl Poller {
         Some(self.next_deadline?.saturating_sub(now))
     }
 
-    /// Gives each awake device a turn.
-    fn poll(&mut self) {
-        let mut locked_out = true;
+    /// Gives each awake device a turn. Returns the nap to take before the next round, if any.
+    fn poll(&mut self) -> Option<Duration> {
+        let (mut locked_out, mut worked) = (true, false);
         self.awake.retain(|device| {
             // Whoever has the lock is doing the device's work, or a command that others needn't
             // wait for.
@@ -110,6 +118,7 @@ impl Poller {
             };
             locked_out = false;
             let activity = self.runner.turn(device, &mut hca);
+            worked |= activity == Activity::Busy;
             let awake = !matches!(activity, Activity::Asleep(_));
             hca.schedule.with_worker = awake;
             MutexGuard::unlock_fair(hca);
@@ -120,9 +129,17 @@ impl Poller {
             }
             awake
         });
+        let now = self.runner.last_turn;
+        if worked {
+            self.pace.worked(now);
+        }
+        if std::mem::take(&mut self.runner.met_no_receive) {
+            self.pace.met_no_receive();
+        }
         if locked_out {
             // The lock's holder may need this core.
-            thread::yield_now();
+            return Some(self.pace.nap());
         }
+        (!worked && !self.awake.is_empty()).then(|| self.pace.idle(now))?
     }
 }

@@ -11,7 +11,7 @@ use crate::engine::types::{
 };
 use crate::engine::wire::{Extension, Operation, Packet, Response, Reth, Trailer};
 
-/// A long message moves in segments of this size, so that it starves nobody. A multiple of any MTU.
+/// A long message moves in segments of about this size, so that it starves nobody. A multiple of any MTU.
 pub const SEGMENT_BYTES: u32 = 128 << 10;
 
 /// How long a request waits for a lock that a long command has, or for room in a capture.

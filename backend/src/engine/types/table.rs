@@ -152,6 +152,15 @@ impl<K, T> Table<K, T> {
         (*current == handle.0).then_some(value)
     }
 
+    /// Has the processor start to fetch the object, if there is one.
+    #[inline]
+    pub fn prefetch(&self, handle: Handle<K>) {
+        let place = self.places.get(index(handle.0));
+        if let Some(object) = place.and_then(|&place| self.objects.get(place as usize)) {
+            crate::memory::prefetch(object);
+        }
+    }
+
     #[inline]
     pub fn get_mut(&mut self, handle: Handle<K>) -> Option<&mut T> {
         let place = *self.places.get(index(handle.0))?;

@@ -112,6 +112,7 @@ impl SendWr {
 #[derive(Clone, Copy)]
 pub struct SimpleWr {
     pub wr_id: u64,
+    pub opcode: WrOpcode,
     pub kind: MessageKind,
     pub completes_as: WcOpcode,
     pub flags: SendFlags,

@@ -8,6 +8,15 @@ use proptest::prelude::*;
 use crate::support::*;
 
 const ROOM: usize = 300 << 10;
+/// Each picks some requests out of a list, and leaves the others to the shortcut.
+const SELECTORS: [&str; 6] = [
+    "op=write",
+    "op=read",
+    "op=recv",
+    "op=atomic",
+    "size=..32",
+    "size=5000..",
+];
 
 /// The opcode, the two offsets, the length, the flags, and which key is bad.
 type Recipe = (usize, [usize; 2], usize, u8, u8);
@@ -18,6 +27,8 @@ struct Results {
     completions: [Vec<Completion>; 2],
     counters: Vec<BTreeMap<String, u64>>,
     psns: [u32; 2],
+    /// How many requests each rule has selected.
+    matched: Vec<u64>,
     events: [Vec<(EventKind, u32, Cause)>; 2],
 }
 
@@ -61,7 +72,7 @@ fn run(
     (recipes, oddity): (&[Recipe], u8),
     depth: u8,
     as_list: bool,
-    hooked: bool,
+    (selectors, captured): (&[&str], bool),
 ) -> Result<Results> {
     let bed = Testbed::default();
     let a = Endpoint::new(&bed.guest()?.open()?, Rc)?;
@@ -92,8 +103,10 @@ fn run(
         b.run(&SendWr::bind(&window, rkey, to.sge(0..8000), ACCESS_REMOTE))?;
     }
     b.recv_cq.arm_solicited()?;
-    if hooked {
-        add(&bed, "nth=1000000,status=general");
+    for selector in selectors {
+        add(&bed, &format!("{selector},nth=1000000,status=general"));
+    }
+    if captured {
         bed.engine.start_capture(Vec::new(), 64, false);
     }
     for (id, &recipe) in (0..).zip(recipes) {
@@ -114,6 +127,12 @@ fn run(
             .map(|guest| guest.ports[0].counters.clone())
             .collect(),
         psns: [a.qp.query()?.sq_psn, b.qp.query()?.rq_psn],
+        matched: bed
+            .engine
+            .faults()
+            .iter()
+            .map(|rule| rule.matched)
+            .collect(),
         // A CQ's event comes when its turn ends, so its place among the others is not fixed.
         events: [&a, &b].map(|end| {
             let mut events = events(end.guest());
@@ -135,8 +154,11 @@ proptest! {
     fn lists_hooks_and_the_shortcut_change_no_byte_completion_counter_or_event(
         recipes in prop::collection::vec(recipe(), 1..40),
         oddity in 0..18_u8,
+        selectors in prop::sample::subsequence(&SELECTORS, 0..3),
     ) {
-        let run = |depth, as_list, hooked| run((&recipes, oddity), depth, as_list, hooked).expect("a run");
+        let run = |depth, as_list, captured| {
+            run((&recipes, oddity), depth, as_list, (&selectors, captured)).expect("a run")
+        };
         let alone = run(1, false, false);
         prop_assert!(alone == run(1, true, false));
         prop_assert!(alone == run(1, true, true));

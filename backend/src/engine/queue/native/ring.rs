@@ -6,7 +6,7 @@ use crate::engine::queue::{Buffer, Depth};
 use crate::engine::types::Cause;
 use crate::memory::{GuestRam, GuestSlice, Unmapped};
 
-const PREFETCH_DISTANCE: u32 = 3;
+const PREFETCH_DISTANCE: u32 = 6;
 
 /// A ring in its buffer, checked so that every entry lies within one page of that.
 pub struct Ring {

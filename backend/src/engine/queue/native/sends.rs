@@ -132,16 +132,18 @@ impl SendRing for Sends {
             offset: 0,
         };
         let (entry, sge): (SendEntry, Sge) = (reader.next().ok()?, reader.next().ok()?);
-        let (kind, completes_as) = match WrOpcode::from_repr(entry.opcode)? {
-            opcode @ WrOpcode::RdmaWrite => (MessageKind::Write, opcode.info().completes_as),
-            opcode @ WrOpcode::RdmaRead => (MessageKind::Read, opcode.info().completes_as),
-            opcode @ WrOpcode::Send => (MessageKind::Send, opcode.info().completes_as),
+        let opcode = WrOpcode::from_repr(entry.opcode)?;
+        let (kind, completes_as) = match opcode {
+            WrOpcode::RdmaWrite => (MessageKind::Write, opcode.info().completes_as),
+            WrOpcode::RdmaRead => (MessageKind::Read, opcode.info().completes_as),
+            WrOpcode::Send => (MessageKind::Send, opcode.info().completes_as),
             _ => return None,
         };
         let flags = SendFlags::from_bits_retain(entry.flags);
         let sound = (entry.count, entry.reserved) == (1, 0) && self.caps.limits.max_sge > 0;
         (sound && OPTIONAL.contains(flags)).then_some(SimpleWr {
             wr_id: entry.wr_id,
+            opcode,
             kind,
             completes_as,
             flags,
