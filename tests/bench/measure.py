@@ -1,4 +1,4 @@
-"""`make bench`: `vrdma bench`, then perftest in guests on vrdma and on Soft-RoCE."""
+"""`make bench`: `vrdma bench`, then perftest in guests on vrdma, Soft-RoCE and siw."""
 
 import argparse
 import json
@@ -11,53 +11,72 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "guest/support"))
 
 from pytest_vrdma import LAB_TIMEOUT, vrdma  # noqa: E402
 
-from harness import start_lab  # noqa: E402
-from stock import with_stock  # noqa: E402
+import perftest  # noqa: E402
+from harness import build, start_lab  # noqa: E402
+from perftest import MIB  # noqa: E402
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB = 1 << 10
 SIZES = [8, 512, 4 * KIB, 64 * KIB, MIB]
+LATENCIES = [("ib_write_lat", 8), ("ib_send_lat", 8)]
 CASES = (
     [("ib_write_bw", size) for size in SIZES]
     + [("ib_read_lat", size) for size in SIZES]
-    + [("ib_send_lat", 8)]
+    + LATENCIES
+    + [("ib_send_bw", 8)]
 )
-# About how many messages and bytes a second each device moves, to give every run a like length.
-PACE = {"vrdma": (2_000_000, 16 * GIB), "stock": (400_000, 16 * GIB), "rxe": (3000, 16 * MIB)}
+CROWDED_CASES = [("ib_write_bw", 8), ("ib_write_lat", 8)]
+SIW = "target/siw"
 
-
-def iterations(device, program, size):
-    messages, volume = PACE[device]
-    count = min(messages, volume // size) // 2
-    return max(10, count if program.endswith("_bw") else min(count // 4, 2000))
-
-
-def perftest(lab, device, program, size):
-    """Messages a second, or the typical latency in microseconds."""
-    command = f"{program} -F -s {size} -n {iterations(device, program, size)}"
-    # perftest sends inline only on adapters that it knows, which leaves Soft-RoCE out.
-    command += " --noPeak" if program.endswith("_bw") else " -I 0" * ("send" in program)
-    command = with_stock(command) if device == "stock" else command
-    _, client = lab.client_server(command, f"{command} g0")
-    (row,) = (
-        words for line in client.stdout.splitlines() if (words := line.split())[:1] == [str(size)]
-    )
-    return float(row[4]) * 1e6 if program.endswith("_bw") else float(row[4])
+LABELS = dict(zip(SIZES, ["8 B", "512 B", "4 KiB", "64 KiB", "1 MiB"], strict=True))
+# The unit of a rate, and what turns messages a second into that.
+UNITS = {8: ("k/s", 1e-3), 64 * KIB: ("MiB/s", 1 / 16), MIB: ("MiB/s", 1.0)}
+KINDS = {"rate": "", "mean": "mean", "p99": "99th percentile"}
+LOADS = {"alone": "", "beside": "beside a busy process", "four": "four guests"}
+PEERS = {"rxe": "Soft-RoCE", "siw": "siw"}
 
 
 def spread(samples):
     return {"median": statistics.median(samples), "min": min(samples), "max": max(samples)}
 
 
-def measure_guests(devices, runs):
-    """The first of `devices` names the lab's, and all take turns in it."""
+def measure(lab, devices, cases, runs):
+    """The figures by device, program and size. The devices take turns."""
     results = {device: {} for device in devices}
-    with start_lab(device=devices[0], cpus=1) as lab:
-        for program, size in CASES:
-            turns = [[perftest(lab, each, program, size) for each in devices] for _ in range(runs)]
-            for device, samples in zip(devices, zip(*turns, strict=True), strict=True):
-                result = results[device].setdefault(program, {})[str(size)] = spread(samples)
-                print(f"{device}: {program}, {size} bytes: {result['median']:.1f}", file=sys.stderr)
+    for program, size in cases:
+        turns = [[perftest.run(lab, each, program, size) for each in devices] for _ in range(runs)]
+        for device, samples in zip(devices, zip(*turns, strict=True), strict=True):
+            figures = {name: spread([each[name] for each in samples]) for name in samples[0]}
+            results[device].setdefault(program, {})[str(size)] = figures
+            medians = {name: round(figure["median"], 1) for name, figure in figures.items()}
+            print(f"{device}: {program}, {size} bytes: {medians}", file=sys.stderr)
     return results
+
+
+def switch_to_siw(lab):
+    for guest in lab.guests:
+        lab.run(
+            guest,
+            "netdev=$(cat /sys/class/infiniband/rxe0/parent) && rdma link delete rxe0 && "
+            f"modprobe -a ib_uverbs libcrc32c && insmod /share/{SIW}/siw.ko && "
+            'rdma link add siw0 type siw netdev "$netdev"',
+        )
+
+
+def measure_guests(runs):
+    """The figures of two guests alone, of two beside a busy process, and of four."""
+    alone, beside, four = {}, {}, {}
+    build(f"tests/bench/siw.sh {SIW}")
+    for device, others in ("vrdma", ["stock"]), ("rxe", []):
+        with start_lab(device=device, cpus=1) as lab:
+            alone |= measure(lab, [device, *others], CASES, runs)
+            with perftest.busy_process():
+                beside |= measure(lab, [device], CROWDED_CASES, runs)
+            if device == "rxe":
+                switch_to_siw(lab)
+                alone |= measure(lab, ["siw"], CASES, runs)
+        with start_lab(device=device, cpus=1, guests=4) as lab:
+            four |= measure(lab, [device], CROWDED_CASES, runs)
+    return {"alone": alone, "beside": beside, "four": four}
 
 
 def measure_start(runs):
@@ -85,28 +104,64 @@ def judge(host, guests, start):
 
     def row(name, unit, value, against, baseline, scale=1.0, **target):
         ratio = value["median"] / baseline["median"]
-        met = ratio >= target["at_least"] if "at_least" in target else ratio <= target["at_most"]
+        met = target.get("at_least", 0) <= ratio <= target.get("at_most", ratio) if target else None
         value, baseline = ({k: v * scale for k, v in each.items()} for each in (value, baseline))
         return dict(name=name, unit=unit, against=against, target=target) | dict(
             value=value, baseline=baseline, ratio=ratio, met=met
         )
 
-    def against_rxe(name, unit, program, size, scale=1.0, **target):
-        ours, theirs = (guests[device][program][str(size)] for device in ("vrdma", "rxe"))
-        return row(f"{program}, {name}", unit, ours, "Soft-RoCE", theirs, scale, **target)
+    def figure(device, program, size, kind="rate", load="alone"):
+        return guests[load][device][program][str(size)][kind]
+
+    def against(peer, program, size, kind="rate", load="alone", **target):
+        unit, scale = UNITS[size] if kind == "rate" else ("us", 1.0)
+        name = ", ".join(filter(None, [program, LABELS[size], KINDS[kind], LOADS[load]]))
+        ours, theirs = (figure(device, program, size, kind, load) for device in ("vrdma", peer))
+        return row(name, unit, ours, PEERS[peer], theirs, scale, **target)
 
     memcpy = {key: rate * KIB for key, rate in host_by_size(host)[1][MIB].items()}
-    ours, stock, rxe = (guests[device]["ib_write_bw"] for device in ("vrdma", "stock", "rxe"))
-    large = ours[str(MIB)]
+    small, large = (figure("vrdma", "ib_write_bw", size) for size in (8, MIB))
+    stock_small, stock_large = (figure("stock", "ib_write_bw", size) for size in (8, MIB))
+    beside, sends = (
+        figure("vrdma", "ib_write_bw", 8, load="beside"),
+        figure("vrdma", "ib_send_bw", 8),
+    )
+    rxe_small = figure("rxe", "ib_write_bw", 8)
     return [
-        row("ib_write_bw, 1 MiB", "MiB/s", large, "the host's memcpy", memcpy, at_least=0.6),
-        against_rxe("1 MiB", "MiB/s", "ib_write_bw", MIB, at_least=100),
-        against_rxe("64 KiB", "MiB/s", "ib_write_bw", 64 * KIB, 1 / 16, at_least=200),
-        against_rxe("8 bytes", "k/s", "ib_write_bw", 8, 1e-3, at_least=100),
-        against_rxe("8 bytes", "us", "ib_read_lat", 8, at_most=1 / 50),
-        against_rxe("8 bytes", "us", "ib_send_lat", 8, at_most=1 / 3),
-        row("stock provider, 1 MiB", "MiB/s", stock[str(MIB)], "ours", large, at_least=0.9),
-        row("stock provider, 8 bytes", "k/s", stock["8"], "Soft-RoCE", rxe["8"], 1e-3, at_least=30),
+        *(
+            against("rxe", *case, kind, at_most=bound)
+            for case in LATENCIES
+            for kind, bound in (("mean", 1 / 20), ("p99", 1 / 10))
+        ),
+        against("rxe", "ib_read_lat", 8, "mean", at_most=1 / 50),
+        against("rxe", "ib_read_lat", 8, "p99"),
+        row("ib_write_bw, 1 MiB", "MiB/s", large, "the host's memcpy", memcpy, at_least=0.85),
+        against("rxe", "ib_write_bw", MIB, at_least=100),
+        against("rxe", "ib_write_bw", 64 * KIB, at_least=200),
+        against("rxe", "ib_write_bw", 8, at_least=100),
+        row("ib_send_bw, 8 B", "k/s", sends, "ib_write_bw", small, 1e-3, at_least=0.5),
+        row(
+            f"ib_write_bw, 8 B, {LOADS['beside']}",
+            "k/s",
+            beside,
+            "alone",
+            small,
+            1e-3,
+            at_least=1 / 3,
+        ),
+        *(
+            against("rxe", *case, load=load)
+            for load in ("beside", "four")
+            for case in [
+                ("ib_write_bw", 8),
+                ("ib_write_lat", 8, "mean"),
+                ("ib_write_lat", 8, "p99"),
+            ]
+        ),
+        *(against("siw", "ib_write_bw", size) for size in (MIB, 8)),
+        *(against("siw", "ib_write_lat", 8, kind) for kind in ("mean", "p99")),
+        row("stock provider, 1 MiB", "MiB/s", stock_large, "ours", large, at_least=0.9),
+        row("stock provider, 8 B", "k/s", stock_small, "Soft-RoCE", rxe_small, 1e-3, at_least=30),
         row("lab run -- true", "s", start["snapshot"], "a full boot", start["boot"], at_most=0.35),
     ]
 
@@ -122,17 +177,16 @@ def main():
     options = parser.parse_args()
 
     host = json.loads(vrdma("bench", "--json", timeout=LAB_TIMEOUT).stdout)
-    guests = measure_guests(["vrdma", "stock"], options.runs)
-    guests |= measure_guests(["rxe"], options.runs)
+    guests = measure_guests(options.runs)
     targets = judge(host, guests, measure_start(options.runs))
-    document = {"format": 1, "host": host, "guests": guests, "targets": targets}
+    document = {"format": 2, "host": host, "guests": guests, "targets": targets}
     options.json.write_text(json.dumps(document, indent=1) + "\n")
 
     for row in host["results"] + targets:
         ratio = row["ratio"] if isinstance(row["ratio"], float) else row["ratio"]["median"]
         verdict = {True: "met", False: "MISSED", None: ""}[row["met"]]
         print(
-            f"{row['name']:<48} {describe(row['value']):>32} {row['unit']:<5} {ratio:8.3f} "
+            f"{row['name']:<58} {describe(row['value']):>32} {row['unit']:<5} {ratio:8.3f} "
             f"{verdict:<6} of {row['against']}: {describe(row['baseline'])}"
         )
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import matplotlib.pyplot as pyplot
 
-from measure import GIB, SIZES, host_by_size
+from measure import LABELS, SIZES, host_by_size
+from perftest import GIB
 
-LABELS = ["8 B", "512 B", "4 KiB", "64 KiB", "1 MiB"]
 STYLES = {
     "vrdma": dict(label="vrdma, perftest in guests", color="#0072b2", marker="o"),
     "stock": dict(label="vrdma with the stock provider", color="#56b4e9", marker="D"),
     "rxe": dict(label="Soft-RoCE, perftest in guests", color="#d55e00", marker="s"),
+    "siw": dict(label="siw, perftest in guests", color="#cc79a7", marker="v"),
     "host": dict(label="vrdma without a VM", color="#009e73", marker="^"),
     "limit": dict(color="#555555", linestyle="--"),
 }
@@ -41,17 +42,17 @@ def main(source, target):
     draw(bandwidth, daemon, **STYLES["host"])
     limit = [round_trip + size / GIB / memcpy[size]["median"] * 1e6 for size in SIZES]
     latency.plot(SIZES, limit, label="limit: cache line round trip + memcpy", **STYLES["limit"])
-    for device, programs in results["guests"].items():
+    for device, programs in results["guests"]["alone"].items():
         rates, times = (
-            {int(size): figure for size, figure in programs[name].items()}
-            for name in ("ib_write_bw", "ib_read_lat")
+            {int(size): figures[kind] for size, figures in programs[name].items()}
+            for name, kind in (("ib_write_bw", "rate"), ("ib_read_lat", "mean"))
         )
         draw(bandwidth, rates, lambda size: size / GIB, **STYLES[device])
         draw(latency, times, **STYLES[device])
 
-    for axes, title in (bandwidth, "WRITE bandwidth, GiB/s"), (latency, "READ latency, µs"):
+    for axes, title in (bandwidth, "WRITE bandwidth, GiB/s"), (latency, "mean READ latency, µs"):
         axes.set(title=title, xscale="log", yscale="log", xlabel="message size")
-        axes.set_xticks(SIZES, LABELS)
+        axes.set_xticks(SIZES, LABELS.values())
         axes.minorticks_off()
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)

@@ -21,30 +21,42 @@ pub const RING_ENTRIES: u32 = 1024;
 #[repr(align(128))]
 struct Alone<T>(T);
 
-/// Copies a second from one buffer to the other, with one `memcpy` for each contiguous piece, on the
-/// core that the daemon copies on. The two have the same layout.
+/// The most that one `memcpy` of the baseline is given. Which is fastest depends on the processor.
+const PIECES: [usize; 3] = [usize::MAX, 64 << 10, 4 << 10];
+
+/// Copies a second from one buffer to the other, which has the same layout, on the core that the daemon
+/// copies on. It is the best that plain `memcpy` does, with pieces of any of those sizes.
 pub fn memcpy_rate(cores: Cores, from: &Buffer, to: &Buffer) -> Result<f64> {
+    let rates = PIECES.map(|piece| cores.on_daemon_core(|| rate_in_pieces(from, to, piece)));
+    rates
+        .into_iter()
+        .try_fold(0.0, |best, rate| Ok(rate?.max(best)))
+}
+
+fn rate_in_pieces(from: &Buffer, to: &Buffer, piece: usize) -> f64 {
     let pieces = |buffer: &'_ Buffer| {
-        let extents = buffer.extents().into_iter();
-        extents.map(|extent| (extent.address, usize::try_from(extent.length).unwrap_or(0)))
+        buffer.extents().into_iter().flat_map(move |extent| {
+            let length = usize::try_from(extent.length).unwrap_or(0);
+            (0..length)
+                .step_by(piece)
+                .map(move |at| (extent.address + at as u64, piece.min(length - at)))
+        })
     };
     let pairs: Vec<_> = (pieces(from).zip(pieces(to)))
         .map(|(a, b)| (from.memory().slice(a.0, a.1), to.memory().slice(b.0, b.1)))
         .collect();
     // Enough copies between two readings of the clock to hide them.
     let batch = u32::try_from(((4 << 20) / from.len()).max(1)).unwrap_or(1);
-    Ok(cores.on_daemon_core(|| {
-        let (start, mut copies) = (Instant::now(), 0);
-        while start.elapsed() < SAMPLE {
-            for _ in 0..batch {
-                pairs
-                    .iter()
-                    .for_each(|(from, to)| from.copy_to_volatile_slice(*to));
-            }
-            copies += batch;
+    let (start, mut copies) = (Instant::now(), 0);
+    while start.elapsed() < SAMPLE {
+        for _ in 0..batch {
+            pairs
+                .iter()
+                .for_each(|(from, to)| from.copy_to_volatile_slice(*to));
         }
-        f64::from(copies) / start.elapsed().as_secs_f64()
-    })?)
+        copies += batch;
+    }
+    f64::from(copies) / start.elapsed().as_secs_f64()
 }
 
 /// Runs `ours` here while `theirs` is called again and again on the daemon's core.

@@ -11,7 +11,8 @@ use crate::rig::Rig;
 use crate::stream::{Operation, SAMPLE, Stream, spin};
 use crate::{Error, Result};
 
-const BUSY_QPS: u32 = 1000;
+/// Each number of busy QPs, with its name and target.
+const BUSY_QPS: [(u32, &str, f64); 2] = [(1000, "1,000", 0.7), (10_000, "10,000", 0.8)];
 /// Each busy QP's outstanding requests, which are posted as one list.
 const LIST: u32 = 16;
 
@@ -50,29 +51,37 @@ pub fn run(rig: &Rig, report: &mut Report) -> Result<()> {
     let idle = make_qps(&small.requester.pd, &small.requester.recv_cq, 60_000)?;
     idle.iter().try_for_each(Qp::activate)?;
     compare("one busy QP beside 60,000 idle ones", &small)?;
-    many_busy(&quiet, report)
+    (BUSY_QPS.into_iter()).try_for_each(|case| many_busy(&quiet, case, report))
 }
 
-fn many_busy(rig: &Rig, report: &mut Report) -> Result<()> {
+fn many_busy(
+    rig: &Rig,
+    (count, name, target): (u32, &str, f64),
+    report: &mut Report,
+) -> Result<()> {
     let one = Stream::new(
         (&rig.guest()?, 1),
         (&rig.guest()?, 1),
         4096,
         Layout::Contiguous,
     )?;
-    let cq = one.requester.pd.context.create_cq(BUSY_QPS)?;
-    let qps = make_qps(&one.requester.pd, &cq, BUSY_QPS)?;
-    let peers = make_qps(&one.responder.pd, &one.responder.recv_cq, BUSY_QPS)?;
+    let cq = one.requester.pd.context.create_cq(count)?;
+    let qps = make_qps(&one.requester.pd, &cq, count)?;
+    let peers = make_qps(&one.responder.pd, &one.responder.recv_cq, count)?;
     qps.iter()
         .zip(&peers)
         .try_for_each(|(qp, peer)| qp.connect(peer))?;
     let mut shares = Vec::new();
-    let name = "1,000 busy QPs, 4 KiB WRITEs";
     report.measure(
-        Case::new(name, "M/s", "one QP", Target::AtLeast(0.7)),
+        Case::new(
+            format!("{name} busy QPs, 4 KiB WRITEs"),
+            "M/s",
+            "one QP",
+            Target::AtLeast(target),
+        ),
         || {
             let (rate, lists) = run_all(&one, &qps, &cq)?;
-            let mean = f64::from(lists.iter().sum::<u32>()) / f64::from(BUSY_QPS);
+            let mean = f64::from(lists.iter().sum::<u32>()) / f64::from(count);
             shares.push((f64::from(lists.iter().copied().min().unwrap_or(0)), mean));
             Ok((
                 rate / 1e6,
@@ -81,7 +90,7 @@ fn many_busy(rig: &Rig, report: &mut Report) -> Result<()> {
         },
     )?;
     let case = Case::new(
-        "the slowest of those QPs",
+        format!("the slowest of those {name}"),
         "lists",
         "their mean",
         Target::AtLeast(0.5),
@@ -98,15 +107,22 @@ fn run_all(stream: &Stream, qps: &[Qp], cq: &Cq) -> Result<(f64, Vec<u32>)> {
         (1..LIST).try_for_each(|_| qps[index].push_send(&unsignaled))?;
         Ok(qps[index].post_send(&request.id(index as u64))?)
     };
-    let (start, mut lists, mut total) = (Instant::now(), vec![0; qps.len()], BUSY_QPS);
+    let (start, mut lists, mut total) = (Instant::now(), vec![0; qps.len()], 0_u32);
     (0..qps.len()).try_for_each(post)?;
-    while !total.is_multiple_of(16) || start.elapsed() < 2 * SAMPLE {
+    // Long enough for each to have had many turns.
+    while !total.is_multiple_of(16)
+        || start.elapsed() < 2 * SAMPLE
+        || (total as usize) < 12 * qps.len()
+    {
         let index = usize::try_from(spin(cq)?.wr_id).map_err(|_| Error::Wrong("wr_id"))?;
         lists[index] += 1;
         total += 1;
         post(index)?;
     }
-    qps.iter().try_for_each(|_| spin(cq).map(drop))?;
+    for _ in qps {
+        spin(cq)?;
+        total += 1;
+    }
     Ok((
         f64::from(total * LIST) / start.elapsed().as_secs_f64(),
         lists,

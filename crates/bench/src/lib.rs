@@ -7,7 +7,7 @@
 //! | `rig` | the daemon under test, and the two cores |
 //! | `stream` | a pipelined run of requests, which most cases time |
 //! | `baseline` | what the machine can do without vrdma |
-//! | `copy`, `small`, `crowd`, `cost` | the cases |
+//! | `copy`, `small`, `crowd`, `workers`, `hooks`, `cost` | the cases |
 //! | `report` | medians, targets and output |
 
 #![forbid(unsafe_code)]
@@ -16,10 +16,12 @@ mod baseline;
 mod copy;
 mod cost;
 mod crowd;
+mod hooks;
 mod report;
 mod rig;
 mod small;
 mod stream;
+mod workers;
 
 use std::io;
 
@@ -43,6 +45,9 @@ pub enum Error {
     /// The device refused something.
     #[error(transparent)]
     Guest(#[from] vrdma_frontend::Error),
+    /// The daemon refused a rule or a capture.
+    #[error(transparent)]
+    Control(#[from] vrdma_control::Error),
     /// The operating system refused something.
     #[error("{0}")]
     Io(#[from] io::Error),
@@ -61,6 +66,10 @@ enum Group {
     Small,
     /// One QP among many, and many at once
     Crowd,
+    /// Sixteen guests, with one worker and with two
+    Workers,
+    /// Traffic beside a rule or a capture that does not select it
+    Hooks,
     /// Idle time, memory, and the time that set-up takes
     Cost,
 }
@@ -91,6 +100,8 @@ pub fn run(args: &Args) -> Result<()> {
                 Group::Sizes => copy::run_by_size(&rig, &mut report),
                 Group::Small => small::run(&rig, &mut report),
                 Group::Crowd => crowd::run(&rig, &mut report),
+                Group::Workers => workers::run(&rig, &mut report),
+                Group::Hooks => hooks::run(&rig, &mut report),
                 Group::Cost => cost::run(&rig, &mut report),
             }?;
         }

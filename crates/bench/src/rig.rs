@@ -7,10 +7,13 @@ use std::{env, fs, io, thread};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tempfile::TempDir;
+use vrdma_control::Client;
 use vrdma_frontend::{Guest, PATIENCE};
 use vrdma_lab::dependent_command;
 
 use crate::{Error, Result};
+
+const CONTROL: &str = "control.sock";
 
 /// The two cores that everything runs on.
 #[derive(Clone, Copy)]
@@ -19,9 +22,9 @@ pub struct Cores {
     daemon: usize,
 }
 
-fn move_to(core: usize) -> io::Result<()> {
+fn move_to(cores: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
-    set.set(core);
+    cores.iter().for_each(|&core| set.set(core));
     Ok(sched_setaffinity(None, &set)?)
 }
 
@@ -33,15 +36,19 @@ impl Cores {
         let (Some(guest), Some(daemon)) = (cores.next(), cores.next()) else {
             return Err(Error::OneCore);
         };
-        move_to(guest)?;
+        move_to(&[guest])?;
         Ok(Self { guest, daemon })
     }
 
     /// Runs `work` on the daemon's core. Threads and processes that it starts stay there.
     pub fn on_daemon_core<T>(self, work: impl FnOnce() -> T) -> io::Result<T> {
-        move_to(self.daemon)?;
+        self.on(&[self.daemon], work)
+    }
+
+    fn on<T>(self, cores: &[usize], work: impl FnOnce() -> T) -> io::Result<T> {
+        move_to(cores)?;
         let result = work();
-        move_to(self.guest).map(|()| result)
+        move_to(&[self.guest]).map(|()| result)
     }
 }
 
@@ -50,24 +57,30 @@ pub struct Rig {
     pub cores: Cores,
     daemon: Child,
     socket: PathBuf,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Rig {
     pub fn start(cores: Cores) -> Result<Self> {
+        Self::with_workers(cores, 1)
+    }
+
+    /// A second worker shares the guest's core.
+    pub fn with_workers(cores: Cores, workers: usize) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let socket = folder.path().join("bench.sock");
         let mut command = dependent_command(env::current_exe()?);
-        command.args(["serve", "--ports", "2", "--workers", "1", "--socket-path"]);
         command
-            .arg(&socket)
+            .args(["serve", "--ports", "2", "--workers", &workers.to_string()])
+            .args(["--socket-path".as_ref(), socket.as_path()])
+            .args(["--control".as_ref(), folder.path().join(CONTROL).as_path()])
             .env("RUST_LOG", "error")
             .stdin(Stdio::null());
         let mut rig = Self {
             cores,
-            daemon: cores.on_daemon_core(|| command.spawn())??,
+            daemon: cores.on(&[cores.daemon, cores.guest][..workers], || command.spawn())??,
             socket,
-            _folder: folder,
+            folder,
         };
         let started = Instant::now();
         while rig.guest().is_err() {
@@ -82,6 +95,10 @@ impl Rig {
     /// Plugs in one more guest.
     pub fn guest(&self) -> Result<Guest> {
         Ok(Guest::connect(&self.socket)?)
+    }
+
+    pub fn control(&self) -> Result<Client> {
+        Ok(Client::connect(self.folder.path().join(CONTROL))?)
     }
 
     /// The bytes of the daemon's own memory that are resident, which leaves out the guests'.

@@ -39,7 +39,7 @@ pub fn run(rig: &Rig, report: &mut Report) -> Result<()> {
         "8-byte WRITEs, pipelined",
         "M/s",
         "a bare ring",
-        Target::AtLeast(0.2),
+        Target::AtLeast(0.5),
     );
     report.measure(case, || {
         Ok((small.message_rate()?, ring_rate(rig.cores)? / 1e6))

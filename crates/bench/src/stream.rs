@@ -41,20 +41,23 @@ pub fn poll(cq: &Cq) -> Result<Option<Completion>> {
     }
 }
 
-/// Spins until a completion comes, looking at the clock too seldom to matter.
+/// Spins until a completion comes, looking at the clock too seldom to matter. After the first
+/// microsecond it pauses, since the two cores may be threads of one, and the baselines have all of that.
 #[inline]
 pub fn spin(cq: &Cq) -> Result<Completion> {
     let mut since = None;
     loop {
-        for _ in 0..1 << 16 {
+        for look in 0..1 << 16 {
             if let Some(completion) = poll(cq)? {
                 return Ok(completion);
+            }
+            if look > 200 {
+                spin_loop();
             }
         }
         if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
             return Err(vrdma_frontend::Error::Missing("completion").into());
         }
-        spin_loop();
     }
 }
 
