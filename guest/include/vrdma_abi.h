@@ -25,7 +25,7 @@
 #define VRDMA_MAGIC 1634559090
 
 // The newest version of this interface.
-#define VRDMA_ABI_VERSION 2
+#define VRDMA_ABI_VERSION 3
 
 // The oldest version of this interface that is still served.
 #define VRDMA_ABI_VERSION_MIN 1
@@ -36,7 +36,7 @@
 // The largest MTU of a port's network interface.
 #define VRDMA_MAX_FRAME_MTU 9216
 
-// The only entry of a port's P_Key table.
+// The default P_Key, and the only entry of an Ethernet port's table.
 #define VRDMA_PKEY 65535
 
 // In a VLAN field: the traffic has no tag.
@@ -96,7 +96,10 @@
 // The port offers RoCE v2 GIDs.
 #define VRDMA_PROTOCOL_ROCE_V2 (1ULL << 1)
 
-// The only link layer so far.
+// The port has LIDs, and no `PROTOCOL_*`, MAC address or network interface.
+#define VRDMA_LINK_LAYER_INFINIBAND 1
+
+// The port has RoCE.
 #define VRDMA_LINK_LAYER_ETHERNET 2
 
 // The port's interface is up.
@@ -152,6 +155,21 @@
 
 // The packet must not be fragmented.
 #define VRDMA_IP_DONT_FRAGMENT (1ULL << 1)
+
+// A device that has an InfiniBand port speaks no older version of this interface.
+#define VRDMA_ABI_VERSION_INFINIBAND 3
+
+// The size of a management datagram.
+#define VRDMA_MAD_BYTES 256
+
+// Entries in the GID table of an InfiniBand port.
+#define VRDMA_GUID_TABLE_LEN 8
+
+// Entries in its P_Key table.
+#define VRDMA_PKEY_TABLE_LEN 128
+
+// In `InfinibandPath::source_path_bits`: the packets have a GRH.
+#define VRDMA_PATH_GLOBAL (1ULL << 7)
 
 // The unit of the memory that holds rings and doorbells.
 #define VRDMA_PAGE_BYTES 4096
@@ -237,6 +255,9 @@
 // The QP does not receive its own multicast datagrams.
 #define VRDMA_QP_BLOCK_MULTICAST_LOOPBACK (1ULL << 1)
 
+// The QP carries IP over InfiniBand, so its messages count as frames. Privileged contexts only.
+#define VRDMA_QP_INTERFACE (1ULL << 2)
+
 // Selects `state`.
 #define VRDMA_ATTR_STATE (1ULL << 0)
 
@@ -279,7 +300,7 @@
 // Selects `max_rd_atomic`.
 #define VRDMA_ATTR_MAX_RD_ATOMIC (1ULL << 13)
 
-// Selects `alt_address` and `alt_timeout`.
+// Selects `alt_address`, `alt_timeout` and `alt_pkey_index`.
 #define VRDMA_ATTR_ALT_PATH (1ULL << 14)
 
 // Selects `min_rnr_timer`.
@@ -330,7 +351,7 @@
 // The entry ends in data, not in `Sge`s.
 #define VRDMA_SEND_INLINE (1ULL << 3)
 
-// On a raw packet QP: fill in the IPv4, TCP and UDP checksums.
+// On a raw packet QP, or for IPoIB on a UD QP: fill in the IPv4, TCP and UDP checksums.
 #define VRDMA_SEND_IP_CSUM (1ULL << 4)
 
 // Flush to global visibility.
@@ -362,6 +383,15 @@
 
 // The `CAP_*` that such a context can use.
 #define VRDMA_RXE_CAPABILITIES (((((((VRDMA_CAP_UC | VRDMA_CAP_SRQ) | VRDMA_CAP_ATOMIC) | VRDMA_CAP_FLUSH) | VRDMA_CAP_ATOMIC_WRITE) | VRDMA_CAP_WINDOWS) | VRDMA_CAP_MULTICAST) | VRDMA_CAP_RESIZE)
+
+// In `RxeDatagram::ah_number`: the low 16 bits are a LID, and there is no GRH.
+#define VRDMA_RXE_AH_LID 2147483648
+
+// Where its four bits of service level start.
+#define VRDMA_RXE_AH_SL_SHIFT 16
+
+// Where its seven source path bits start.
+#define VRDMA_RXE_AH_PATH_BITS_SHIFT 20
 
 // The cause of a failure: in replies, in events, and as a completion's `vendor_err`. A flushed
 // request carries the cause that failed its QP. Later versions may add causes.
@@ -462,6 +492,12 @@ enum vrdma_cause_code {
 	VRDMA_CAUSE_CODE_NO_LISTENER = 46,
 	// The connection was rejected for another reason.
 	VRDMA_CAUSE_CODE_REJECTED = 47,
+	// No subnet manager has made the port active, or its administrator doesn't answer.
+	VRDMA_CAUSE_CODE_NO_MANAGER = 48,
+	// The two P_Keys don't match.
+	VRDMA_CAUSE_CODE_PKEY = 49,
+	// The administrator knows no such path.
+	VRDMA_CAUSE_CODE_NO_PATH = 50,
 };
 
 // What a request asks for. Each line names the body of the request and, after "->", of the reply.
@@ -556,9 +592,15 @@ enum vrdma_command {
 	VRDMA_COMMAND_CALL_CREATE_AH = 42,
 	// `Program`. Once the context is made, and whenever the program's state changes.
 	VRDMA_COMMAND_REPORT_PROGRAM = 43,
+	// `SetInfiniband`. From here on, the commands are of version 3.
+	VRDMA_COMMAND_SET_INFINIBAND = 44,
+	// `PortNumber` -> `InfinibandPort`.
+	VRDMA_COMMAND_QUERY_INFINIBAND = 45,
+	// `ProcessMad` -> `ProcessMad`.
+	VRDMA_COMMAND_PROCESS_MAD = 46,
 };
 
-// An index into `Counters`. "Messages" are whole RDMA operations; "frames" are Ethernet frames.
+// An index into `Counters`. "Messages" are whole RDMA operations; "frames" are Ethernet frames, or the messages of IPoIB.
 enum vrdma_counter {
 	// Requests that this port's QPs completed.
 	VRDMA_COUNTER_TX_MESSAGES = 0,
@@ -608,6 +650,8 @@ enum vrdma_counter {
 	VRDMA_COUNTER_TX_PACKETS = 22,
 	// The packets that a wire would carry `RxBytes` in.
 	VRDMA_COUNTER_RX_PACKETS = 23,
+	// Packets dropped for their P_Key.
+	VRDMA_COUNTER_RX_BAD_PKEY = 24,
 };
 
 // What happened. Each line says what `Event::handle` names.
@@ -642,6 +686,8 @@ enum vrdma_event_kind {
 	VRDMA_EVENT_KIND_QP_LAST_WQE_REACHED = 16,
 	// An armed completion queue has a completion.
 	VRDMA_EVENT_KIND_COMPLETION = 256,
+	// `QueryInfiniband` has another answer for a port.
+	VRDMA_EVENT_KIND_PORT_CHANGE = 257,
 };
 
 // Which frames a rule is offered.
@@ -688,6 +734,8 @@ enum vrdma_network {
 	VRDMA_NETWORK_ROCE_V2_IPV6 = 1,
 	// Twenty zero bytes and an IPv4 header.
 	VRDMA_NETWORK_ROCE_V2_IPV4 = 2,
+	// A GRH if the completion has `WC_GRH`. Connected receives on InfiniBand have this value too.
+	VRDMA_NETWORK_INFINIBAND = 3,
 };
 
 // What has become of a program.
@@ -722,6 +770,8 @@ enum vrdma_qp_state {
 
 // The transport of a queue pair.
 enum vrdma_qp_type {
+	// QP 0 of an InfiniBand port. Privileged contexts only.
+	VRDMA_QP_TYPE_SMI = 0,
 	// QP 1 of a port. Privileged contexts only.
 	VRDMA_QP_TYPE_GSI = 1,
 	// Reliable connection.
@@ -926,7 +976,7 @@ struct vrdma_address {
 	__u8 dgid[16];
 	// The flow label, 20 bits.
 	__u32 flow_label;
-	// The destination MAC address, as the guest's kernel resolved it.
+	// The destination MAC address, as the guest's kernel resolved it; or an `InfinibandPath`.
 	__u8 dmac[6];
 	// The source GID's entry in the port's table.
 	__u16 sgid_index;
@@ -936,7 +986,7 @@ struct vrdma_address {
 	__u8 hop_limit;
 	// The traffic class.
 	__u8 traffic_class;
-	// The service level, which is the VLAN priority.
+	// The service level, which on Ethernet is the VLAN priority.
 	__u8 sl;
 };
 
@@ -1020,7 +1070,7 @@ struct vrdma_completion {
 	__u16 cause;
 	// A received datagram's VLAN ID with the priority in the top 3 bits, or `NO_VLAN`.
 	__u16 vlan;
-	// A received datagram's source MAC address.
+	// A received datagram's source MAC address; or an `InfinibandSource`.
 	__u8 smac[6];
 	// The QP's port.
 	__u8 port;
@@ -1201,9 +1251,9 @@ struct vrdma_create_qp {
 	__u16 max_tso_header;
 	// A `QpType`.
 	__u8 qp_type;
-	// `QP_SIGNAL_ALL` and `QP_BLOCK_MULTICAST_LOOPBACK`.
+	// `QP_SIGNAL_ALL`, `QP_BLOCK_MULTICAST_LOOPBACK` and `QP_INTERFACE`.
 	__u8 flags;
-	// The port of a `Gsi`; else zero.
+	// The port of an `Smi` or a `Gsi`; else zero.
 	__u8 port;
 	// Must be zero.
 	__u8 reserved[5];
@@ -1390,6 +1440,68 @@ struct vrdma_hello {
 	__u16 max_version;
 };
 
+// What `Address::dmac` holds on an InfiniBand port.
+struct vrdma_infiniband_path {
+	// The destination LID.
+	__u16 dlid;
+	// The P_Key of an alternate path, or of a request of QP 1.
+	__u16 pkey_index;
+	// The low bits of the source LID, and `PATH_GLOBAL`.
+	__u8 source_path_bits;
+	// Only kept for queries.
+	__u8 static_rate;
+};
+
+// What the subnet manager has made of a port. The names and numbers are those of PortInfo.
+struct vrdma_infiniband_port {
+	// The GID table. An unused entry is zero.
+	__u8 gids[VRDMA_GUID_TABLE_LEN][16];
+	// The P_Key table.
+	__u16 pkeys[VRDMA_PKEY_TABLE_LEN];
+	// CapabilityMask.
+	__u32 capabilities;
+	// How often the link has gone down, so that the driver misses no short outage.
+	__u32 link_downs;
+	// How often a manager has asked the clients to register again.
+	__u32 reregistrations;
+	// LID.
+	__u16 lid;
+	// MasterSMLID.
+	__u16 sm_lid;
+	// P_KeyViolations.
+	__u16 pkey_violations;
+	// Q_KeyViolations.
+	__u16 qkey_violations;
+	// LMC.
+	__u8 lmc;
+	// MasterSMSL.
+	__u8 sm_sl;
+	// PortState.
+	__u8 state;
+	// PortPhysicalState.
+	__u8 physical_state;
+	// NeighborMTU.
+	__u8 mtu;
+	// SubnetTimeOut.
+	__u8 subnet_timeout;
+	// InitTypeReply.
+	__u8 init_type_reply;
+	// Zero.
+	__u8 reserved;
+};
+
+// What `Completion::smac` holds if the completion's network is `Network::Infiniband`.
+struct vrdma_infiniband_source {
+	// The source LID.
+	__u16 slid;
+	// The entry of the port's P_Key table that the packet has matched.
+	__u16 pkey_index;
+	// The service level.
+	__u8 sl;
+	// The low bits of the destination LID.
+	__u8 dlid_path_bits;
+};
+
 // The attributes of a queue pair, named as in the InfiniBand specification.
 struct vrdma_qp_attributes {
 	// The primary path.
@@ -1406,7 +1518,7 @@ struct vrdma_qp_attributes {
 	__u32 dest_qp_num;
 	// The remote `ACCESS_*` rights of the peer.
 	__u32 access;
-	// Always zero.
+	// The entry of the port's P_Key table.
 	__u16 pkey_index;
 	// A `QpState`.
 	__u8 state;
@@ -1436,8 +1548,10 @@ struct vrdma_qp_attributes {
 	__u8 retry_count;
 	// Retries after an RNR NAK; 7 is for ever.
 	__u8 rnr_retry;
+	// The same as `pkey_index` on the alternate path.
+	__u16 alt_pkey_index;
 	// Must be zero.
-	__u32 reserved;
+	__u16 reserved;
 };
 
 // Changes a queue pair. The device checks the transition and the mask; a failure changes nothing.
@@ -1496,6 +1610,18 @@ struct vrdma_port_number {
 	__u8 port;
 	// Must be zero.
 	__u8 reserved[7];
+};
+
+// A management datagram for a port's own agents, or their answer.
+struct vrdma_process_mad {
+	// The port.
+	__u8 port;
+	// In the reply: 1 if `mad` is an answer, 0 if the request is for the guest's own software.
+	__u8 answered;
+	// Must be zero.
+	__u8 reserved[6];
+	// The datagram.
+	__u8 mad[VRDMA_MAD_BYTES];
 };
 
 // The program that has the request's context.
@@ -1677,12 +1803,14 @@ struct vrdma_rxe_completion {
 	__u32 src_qp;
 	// `WC_*`.
 	__u32 flags;
-	// Zero: the P_Key index and the source LID.
-	__u32 reserved;
-	// A received datagram's `Network`, in the place of the service level.
-	__u8 network;
-	// Zero.
-	__u8 reserved2;
+	// As in `InfinibandSource`; zero on Ethernet.
+	__u16 pkey_index;
+	// Likewise.
+	__u16 slid;
+	// The service level; on Ethernet, a received datagram's `Network`.
+	__u8 sl;
+	// As in `InfinibandSource`; zero on Ethernet.
+	__u8 dlid_path_bits;
 	// The QP's port.
 	__u8 port;
 	// Zero.
@@ -1701,14 +1829,18 @@ struct vrdma_rxe_data {
 	__u32 reserved2[2];
 };
 
-// The destination of a datagram, for a program whose address handles have the number zero.
+// The destination of a datagram. The provider fills in the address if its handle has the number zero.
 struct vrdma_rxe_datagram {
 	// The destination QP.
 	__u32 remote_number;
 	// The Q_Key; with the top bit set, the QP's own is used.
 	__u32 qkey;
 	// Unused.
-	__u8 reserved[24];
+	__u32 reserved;
+	// Zero, or on an InfiniBand port the whole address: see `RXE_AH_LID`.
+	__u32 ah_number;
+	// Unused.
+	__u8 reserved1[16];
 	// The source port.
 	__u8 port;
 	// Unused.
@@ -1811,7 +1943,7 @@ struct vrdma_rxe_send_entry {
 };
 
 // Starts an entry of a send ring. After it come, each only where it applies:
-// 1. an `Address`, on `Ud` and `Gsi` QPs;
+// 1. an `Address`, on `Ud`, `Smi` and `Gsi` QPs;
 // 2. the opcode's operands, or the header of a large send padded to a multiple of 16 bytes;
 // 3. `count` `Sge`s, or `count` bytes of inline data.
 //
@@ -1861,6 +1993,20 @@ struct vrdma_set_gid {
 	__u8 mac[6];
 	// Must be zero.
 	__u32 reserved;
+};
+
+// What the guest decides about an InfiniBand port. A session starts with every port down.
+struct vrdma_set_infiniband {
+	// The port.
+	__u8 port;
+	// 1 lets the link train.
+	__u8 up;
+	// Must be zero.
+	__u16 reserved;
+	// The bits of PortInfo's CapabilityMask that stand for the guest's software, such as IsSM.
+	__u32 capabilities;
+	// The NodeDescription.
+	__u8 description[64];
 };
 
 // Mirrors the state of a port's network interface. A session starts with every port down.
@@ -1924,7 +2070,7 @@ struct vrdma_opcode_info {
 #define VRDMA_INLINE_OPCODES 0x10000c38fULL
 
 // A bit for each `QpType` whose send entries hold an `Address`.
-#define VRDMA_DATAGRAM_QP_TYPES 0x12U
+#define VRDMA_DATAGRAM_QP_TYPES 0x13U
 
 // `opcode` is below `OPCODES`. No transport allows a number that is not a `WrOpcode`.
 static inline const struct vrdma_opcode_info *vrdma_opcode_info(__u32 opcode)
@@ -1932,7 +2078,7 @@ static inline const struct vrdma_opcode_info *vrdma_opcode_info(__u32 opcode)
 	static const struct vrdma_opcode_info table[VRDMA_OPCODES] = {
 		[VRDMA_WR_OPCODE_RDMA_WRITE] = { 0x0, 0x20c, 0, VRDMA_WC_OPCODE_RDMA_WRITE, 1 },
 		[VRDMA_WR_OPCODE_RDMA_WRITE_WITH_IMM] = { 0x0, 0x20c, 0, VRDMA_WC_OPCODE_RDMA_WRITE, 1 },
-		[VRDMA_WR_OPCODE_SEND] = { 0x0, 0x31e, 0, VRDMA_WC_OPCODE_SEND, 1 },
+		[VRDMA_WR_OPCODE_SEND] = { 0x0, 0x31f, 0, VRDMA_WC_OPCODE_SEND, 1 },
 		[VRDMA_WR_OPCODE_SEND_WITH_IMM] = { 0x0, 0x21e, 0, VRDMA_WC_OPCODE_SEND, 1 },
 		[VRDMA_WR_OPCODE_RDMA_READ] = { 0x0, 0x204, 0, VRDMA_WC_OPCODE_RDMA_READ, 1 },
 		[VRDMA_WR_OPCODE_ATOMIC_CMP_AND_SWP] = { 0x8, 0x204, 16, VRDMA_WC_OPCODE_COMP_SWAP, 1 },
@@ -1953,6 +2099,8 @@ static inline const struct vrdma_opcode_info *vrdma_opcode_info(__u32 opcode)
 static inline __u64 vrdma_qp_type_capability(__u32 qp_type)
 {
 	switch (qp_type) {
+	case VRDMA_QP_TYPE_SMI:
+		return 0x0;
 	case VRDMA_QP_TYPE_GSI:
 		return 0x0;
 	case VRDMA_QP_TYPE_RC:

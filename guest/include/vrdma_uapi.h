@@ -122,7 +122,8 @@ struct vrdma_modify_qp_req {
 	struct vrdma_address alt_address;
 	__u8 has_alt_path;
 	__u8 alt_timeout;
-	__u8 reserved[6];
+	__u16 alt_pkey_index;
+	__u8 reserved[4];
 };
 
 struct vrdma_create_ah_resp {

@@ -51,6 +51,12 @@ static void vrdma_fill_options(const struct vrdma_dev *dev, u64 usable,
 		if (!(vrdma_capability_flags[i].capability & ~has))
 			attr->device_cap_flags |= vrdma_capability_flags[i].flags;
 
+	if (vrdma_has_infiniband(dev)) {
+		attr->max_pkeys = VRDMA_PKEY_TABLE_LEN;
+		attr->device_cap_flags |= IB_DEVICE_BAD_PKEY_CNTR | IB_DEVICE_UD_IP_CSUM;
+		if (vrdma_has(dev, VRDMA_CAP_TSO))
+			attr->kernel_cap_flags |= IBK_UD_TSO;
+	}
 	if (has & VRDMA_CAP_ATOMIC)
 		attr->atomic_cap = IB_ATOMIC_HCA;
 	if (has & VRDMA_CAP_WINDOWS)
@@ -154,11 +160,15 @@ static int vrdma_query_device(struct ib_device *ibdev,
 static int vrdma_modify_device(struct ib_device *ibdev, int mask,
 			       struct ib_device_modify *modify)
 {
+	struct vrdma_port *port;
+
 	if (mask & ~IB_DEVICE_MODIFY_NODE_DESC)
 		return -EOPNOTSUPP;
 	if (mask)
 		memcpy(ibdev->node_desc, modify->node_desc,
 		       sizeof(ibdev->node_desc));
+	vrdma_for_each_port(to_vdev(ibdev), port)
+		vrdma_port_sync(port);
 	return 0;
 }
 
@@ -182,7 +192,9 @@ static const struct ib_device_ops vrdma_ops = {
 	.query_port = vrdma_query_port,
 	.get_port_immutable = vrdma_port_immutable,
 	.get_link_layer = vrdma_link_layer,
+	.modify_port = vrdma_modify_port,
 	.query_pkey = vrdma_query_pkey,
+	.query_gid = vrdma_query_gid,
 	.add_gid = vrdma_add_gid,
 	.del_gid = vrdma_del_gid,
 	.alloc_hw_port_stats = vrdma_alloc_port_stats,
@@ -303,7 +315,7 @@ int vrdma_register(struct vrdma_dev *dev)
 	ib_set_device_ops(ibdev, &vrdma_ops);
 	vrdma_set_optional_ops(dev);
 
-	err = vrdma_alias_add(dev);
+	err = vrdma_alias_link_parent(dev);
 	if (err)
 		return err;
 	ibdev->dev.parent = dev->alias;
@@ -330,7 +342,6 @@ int vrdma_register(struct vrdma_dev *dev)
 
 release_netdevs:
 	vrdma_set_netdevs(dev, false);
-	vrdma_alias_remove(dev);
 	return err;
 }
 
@@ -341,5 +352,4 @@ void vrdma_unregister(struct vrdma_dev *dev)
 	vrdma_for_each_port(dev, port)
 		vrdma_port_set_registered(port, false);
 	ib_unregister_device(&dev->ibdev);
-	vrdma_alias_remove(dev);
 }

@@ -83,6 +83,7 @@ static void vrdma_deliver(struct vrdma_dev *dev, const struct vrdma_event *event
 		return;
 	case VRDMA_EVENT_KIND_LINK_UP:
 	case VRDMA_EVENT_KIND_LINK_DOWN:
+	case VRDMA_EVENT_KIND_PORT_CHANGE:
 		if (event->handle >= 1 && event->handle <= dev->info.ports)
 			vrdma_port_set_link(&dev->ports[event->handle - 1],
 					    event->kind);

@@ -84,19 +84,17 @@ int vrdma_alias_add(struct vrdma_dev *dev)
 	alias->release = vrdma_alias_release;
 	err = dev_set_name(alias, "%s", dev_name(parent)) ?: device_add(alias);
 	if (err)
-		goto put;
-	err = vrdma_link_entries(alias, parent, vrdma_parent_entries,
-				 ARRAY_SIZE(vrdma_parent_entries));
-	if (err)
-		goto delete;
-	dev->alias = alias;
-	return 0;
-
-delete:
-	device_del(alias);
-put:
-	put_device(alias);
+		put_device(alias);
+	else
+		dev->alias = alias;
 	return err;
+}
+
+/* Once the interfaces are registered. */
+int vrdma_alias_link_parent(struct vrdma_dev *dev)
+{
+	return vrdma_link_entries(dev->alias, vrdma_parent(dev), vrdma_parent_entries,
+				  ARRAY_SIZE(vrdma_parent_entries));
 }
 
 /* Once the RDMA device is registered. */
@@ -122,8 +120,9 @@ int vrdma_set_netdevs(struct vrdma_dev *dev, bool attach)
 	int err = 0;
 
 	vrdma_for_each_port(dev, port)
-		err = err ?: ib_device_set_netdev(&dev->ibdev, attach ? port->ndev : NULL,
-						  port->number);
+		if (port->ndev && !err)
+			err = ib_device_set_netdev(&dev->ibdev, attach ? port->ndev : NULL,
+						   port->number);
 	return err;
 }
 

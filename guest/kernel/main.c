@@ -119,9 +119,12 @@ static int vrdma_probe(struct virtio_device *vdev)
 	err = vrdma_connect(dev);
 	if (err)
 		goto free_index;
-	err = vrdma_netdevs_add(dev);
+	err = vrdma_ports_identify(dev) ?: vrdma_alias_add(dev);
 	if (err)
 		goto disconnect;
+	err = vrdma_netdevs_add(dev);
+	if (err)
+		goto remove_alias;
 	err = vrdma_register(dev);
 	if (err)
 		goto remove_netdevs;
@@ -132,6 +135,8 @@ static int vrdma_probe(struct virtio_device *vdev)
 
 remove_netdevs:
 	vrdma_netdevs_remove(dev);
+remove_alias:
+	vrdma_alias_remove(dev);
 disconnect:
 	vrdma_disconnect(dev);
 free_index:
@@ -148,6 +153,7 @@ static void vrdma_remove(struct virtio_device *vdev)
 	/* The heartbeat goes on meanwhile: users may be waiting for a drain. */
 	vrdma_unregister(dev);
 	vrdma_netdevs_remove(dev);
+	vrdma_alias_remove(dev);
 	vrdma_disconnect(dev);
 	ida_free(&vrdma_indices, dev->index);
 	ib_dealloc_device(&dev->ibdev);
@@ -232,5 +238,5 @@ module_exit(vrdma_exit);
 
 /* It must be there to read the driver ID when a device is registered. */
 MODULE_SOFTDEP("pre: ib_uverbs");
-MODULE_DESCRIPTION("Paravirtual RoCE adapter");
+MODULE_DESCRIPTION("Paravirtual RoCE and InfiniBand adapter");
 MODULE_LICENSE("Dual BSD/GPL");

@@ -130,7 +130,8 @@ static void vrdma_net_describe(struct net_device *ndev, struct vrdma_port *port)
 {
 	struct vrdma_dev *dev = port->dev;
 
-	SET_NETDEV_DEV(ndev, vrdma_parent(dev));
+	/* IPoIB puts its interfaces under the alias, and they must all be in one place. */
+	SET_NETDEV_DEV(ndev, vrdma_has_infiniband(dev) ? dev->alias : vrdma_parent(dev));
 	ndev->dev_port = port->number - 1;
 	ndev->netdev_ops = &vrdma_net_ops;
 	ndev->ethtool_ops = &vrdma_ethtool_ops;
@@ -165,9 +166,8 @@ static int vrdma_netdev_add(struct vrdma_port *port)
 	char name[IFNAMSIZ];
 	int err;
 
-	err = vrdma_port_identify(port);
-	if (err)
-		return err;
+	if (vrdma_port_is_infiniband(port))
+		return 0;
 	if (snprintf(name, sizeof(name), "vrdma%dp%u", port->dev->index,
 		     port->number) >= sizeof(name))
 		return -ENAMETOOLONG;

@@ -52,6 +52,19 @@ static void vrdma_read_datagram(const struct vrdma_completion *entry,
 	}
 }
 
+static void vrdma_read_infiniband(const struct vrdma_completion *entry,
+				  struct ib_wc *wc)
+{
+	const struct vrdma_infiniband_source *source = (const void *)entry->smac;
+
+	if (entry->flags & VRDMA_WC_GRH)
+		wc->wc_flags |= IB_WC_GRH;
+	wc->slid = source->slid;
+	wc->pkey_index = source->pkey_index;
+	wc->sl = source->sl;
+	wc->dlid_path_bits = source->dlid_path_bits;
+}
+
 static void vrdma_read_completion(const struct vrdma_completion *entry,
 				  struct ib_wc *wc)
 {
@@ -81,7 +94,9 @@ static void vrdma_read_completion(const struct vrdma_completion *entry,
 	}
 	if (entry->flags & VRDMA_WC_IP_CSUM_OK)
 		wc->wc_flags |= IB_WC_IP_CSUM_OK;
-	if (entry->flags & VRDMA_WC_GRH)
+	if (entry->network == VRDMA_NETWORK_INFINIBAND)
+		vrdma_read_infiniband(entry, wc);
+	else if (entry->flags & VRDMA_WC_GRH)
 		vrdma_read_datagram(entry, wc);
 
 	if (entry->queue == VRDMA_WC_QUEUE_SEND)

@@ -33,15 +33,11 @@ static const struct rdma_stat_desc vrdma_counter_names[] = {
 	[VRDMA_COUNTER_RX_DROPPED].name = "rx_dropped",
 	[VRDMA_COUNTER_TX_PACKETS].name = "tx_packets",
 	[VRDMA_COUNTER_RX_PACKETS].name = "rx_packets",
+	[VRDMA_COUNTER_RX_BAD_PKEY].name = "rx_bad_pkey",
 };
 
-static struct vrdma_port *vrdma_port(struct ib_device *ibdev, u32 number)
-{
-	return &to_vdev(ibdev)->ports[number - 1];
-}
-
-static int vrdma_port_query(struct vrdma_port *port, enum vrdma_command command,
-			    void *reply, size_t size)
+int vrdma_port_query(struct vrdma_port *port, enum vrdma_command command,
+		     void *reply, size_t size)
 {
 	const struct vrdma_port_number request = { .port = port->number };
 
@@ -79,6 +75,8 @@ static void vrdma_port_sync_locked(struct vrdma_port *port)
 	struct net_device *ndev = port->ndev;
 	bool active;
 
+	if (vrdma_port_is_infiniband(port))
+		vrdma_infiniband_sync(port);
 	if (!ndev)
 		return;
 	request.mtu = READ_ONCE(ndev->mtu);
@@ -100,7 +98,6 @@ static void vrdma_port_sync_locked(struct vrdma_port *port)
 
 	if (port->registered && active != port->reported_active) {
 		port->reported_active = active;
-		WRITE_ONCE(port->link_downs, port->link_downs + !active);
 		event.event = active ? IB_EVENT_PORT_ACTIVE : IB_EVENT_PORT_ERR;
 		ib_dispatch_event(&event);
 	}
@@ -137,7 +134,8 @@ void vrdma_port_set_registered(struct vrdma_port *port, bool registered)
 /* May be called in any context. */
 void vrdma_port_set_link(struct vrdma_port *port, enum vrdma_event_kind event)
 {
-	WRITE_ONCE(port->link_event, event);
+	if (event != VRDMA_EVENT_KIND_PORT_CHANGE)
+		WRITE_ONCE(port->link_event, event);
 	queue_work(vrdma_wq, &port->sync_work);
 }
 
@@ -151,15 +149,20 @@ void vrdma_ports_init(struct vrdma_dev *dev)
 		port->dev = dev;
 		port->number = i + 1;
 		mutex_init(&port->lock);
+		mutex_init(&port->infiniband.lock);
 		INIT_WORK(&port->sync_work, vrdma_port_sync_work);
 	}
 }
 
-/* Fills port->info. */
-int vrdma_port_identify(struct vrdma_port *port)
+int vrdma_ports_identify(struct vrdma_dev *dev)
 {
-	return vrdma_port_query(port, VRDMA_COMMAND_QUERY_PORT, &port->info,
-				sizeof(port->info));
+	struct vrdma_port *port;
+	int err = 0;
+
+	vrdma_for_each_port(dev, port)
+		err = err ?: vrdma_port_query(port, VRDMA_COMMAND_QUERY_PORT,
+					      &port->info, sizeof(port->info));
+	return err;
 }
 
 int vrdma_query_port(struct ib_device *ibdev, u32 number,
@@ -167,6 +170,16 @@ int vrdma_query_port(struct ib_device *ibdev, u32 number,
 {
 	struct vrdma_port *port = vrdma_port(ibdev, number);
 	struct vrdma_counters counters;
+
+	attr->max_mtu = IB_MTU_4096;
+	attr->gid_tbl_len = port->info.gid_table_len;
+	attr->max_msg_sz = port->dev->info.limits.max_message_size;
+	attr->max_vl_num = 1;
+	/* 100 Gb/s, as the interface and the agent say. Nothing holds traffic to it. */
+	attr->active_width = IB_WIDTH_4X;
+	attr->active_speed = IB_SPEED_EDR;
+	if (vrdma_port_is_infiniband(port))
+		return vrdma_infiniband_query(port, attr);
 
 	attr->state = IB_PORT_DOWN;
 	if (!READ_ONCE(port->up)) {
@@ -177,18 +190,11 @@ int vrdma_query_port(struct ib_device *ibdev, u32 number,
 		attr->phys_state = IB_PORT_PHYS_STATE_LINK_UP;
 		attr->state = IB_PORT_ACTIVE;
 	}
-	attr->max_mtu = IB_MTU_4096;
 	attr->active_mtu = vrdma_port_mtu(port);
 	attr->phys_mtu = READ_ONCE(port->ndev->mtu);
-	attr->gid_tbl_len = port->info.gid_table_len;
 	attr->ip_gids = true;
 	attr->port_cap_flags = IB_PORT_CM_SUP;
-	attr->max_msg_sz = port->dev->info.limits.max_message_size;
 	attr->pkey_tbl_len = 1;
-	attr->max_vl_num = 1;
-	/* 100 Gb/s, as the interface says. Nothing holds traffic to it. */
-	attr->active_width = IB_WIDTH_4X;
-	attr->active_speed = IB_SPEED_EDR;
 
 	if (!vrdma_port_counters(port, &counters))
 		attr->qkey_viol_cntr = counters.values[VRDMA_COUNTER_RX_BAD_QKEY];
@@ -200,9 +206,14 @@ int vrdma_port_immutable(struct ib_device *ibdev, u32 number,
 {
 	struct vrdma_port *port = vrdma_port(ibdev, number);
 
-	immutable->pkey_tbl_len = 1;
 	immutable->gid_tbl_len = port->info.gid_table_len;
 	immutable->max_mad_size = IB_MGMT_MAD_SIZE;
+	if (vrdma_port_is_infiniband(port)) {
+		immutable->pkey_tbl_len = VRDMA_PKEY_TABLE_LEN;
+		immutable->core_cap_flags = RDMA_CORE_PORT_IBA_IB;
+		return 0;
+	}
+	immutable->pkey_tbl_len = 1;
 	if (port->info.protocols & VRDMA_PROTOCOL_ROCE_V1)
 		immutable->core_cap_flags |= RDMA_CORE_PORT_IBA_ROCE;
 	if (port->info.protocols & VRDMA_PROTOCOL_ROCE_V2)
@@ -215,14 +226,16 @@ int vrdma_port_immutable(struct ib_device *ibdev, u32 number,
 /* The core asks about the port that a QP reports, and doesn't check that. */
 enum rdma_link_layer vrdma_link_layer(struct ib_device *ibdev, u32 number)
 {
-	if (!rdma_is_port_valid(ibdev, number) ||
-	    vrdma_port(ibdev, number)->info.link_layer != VRDMA_LINK_LAYER_ETHERNET)
+	if (!rdma_is_port_valid(ibdev, number))
 		return IB_LINK_LAYER_UNSPECIFIED;
-	return IB_LINK_LAYER_ETHERNET;
+	return vrdma_port_is_infiniband(vrdma_port(ibdev, number)) ?
+	       IB_LINK_LAYER_INFINIBAND : IB_LINK_LAYER_ETHERNET;
 }
 
 int vrdma_query_pkey(struct ib_device *ibdev, u32 number, u16 index, u16 *pkey)
 {
+	if (vrdma_port_is_infiniband(vrdma_port(ibdev, number)))
+		return vrdma_infiniband_pkey(vrdma_port(ibdev, number), index, pkey);
 	if (index)
 		return -EINVAL;
 	*pkey = VRDMA_PKEY;

@@ -67,7 +67,8 @@ static int vrdma_write_data(const struct vrdma_qp *qp,
 
 /* Each of these returns where the entry goes on. */
 
-static void *vrdma_write_destination(struct vrdma_send_entry *entry,
+static void *vrdma_write_destination(const struct vrdma_qp *qp,
+				     struct vrdma_send_entry *entry,
 				     const struct ib_send_wr *wr)
 {
 	struct vrdma_address *address = (void *)(entry + 1);
@@ -78,6 +79,8 @@ static void *vrdma_write_destination(struct vrdma_send_entry *entry,
 		*address = to_vah(ud_wr(wr)->ah)->address;
 		entry->remote_number = ud_wr(wr)->remote_qpn;
 		entry->qkey = ud_wr(wr)->remote_qkey;
+		if (qp->ibqp.qp_type == IB_QPT_GSI && ud_wr(wr)->ah->type == RDMA_AH_ATTR_TYPE_IB)
+			vrdma_path(address)->pkey_index = ud_wr(wr)->pkey_index;
 	}
 	return address + 1;
 }
@@ -135,7 +138,7 @@ static int vrdma_write_send(const struct vrdma_qp *qp,
 					 IB_SEND_SOLICITED | IB_SEND_IP_CSUM);
 	entry->wr_id = wr->wr_id;
 	if (vrdma_qp_is_datagram(qp))
-		next = vrdma_write_destination(entry, wr);
+		next = vrdma_write_destination(qp, entry, wr);
 
 	switch (wr->opcode) {
 	case IB_WR_SEND:

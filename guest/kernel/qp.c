@@ -29,6 +29,7 @@ static int vrdma_qp_check(struct vrdma_dev *dev, struct ib_qp_init_attr *init,
 	struct ib_qp_cap *cap = &init->cap;
 
 	switch (init->qp_type) {
+	case IB_QPT_SMI:
 	case IB_QPT_GSI:
 	case IB_QPT_RC:
 	case IB_QPT_UC:
@@ -49,6 +50,9 @@ static int vrdma_qp_check(struct vrdma_dev *dev, struct ib_qp_init_attr *init,
 
 	if (!user && vrdma_has(dev, VRDMA_CAP_TSO))
 		flags |= IB_QP_CREATE_IPOIB_UD_LSO;
+	/* IPoIB asks for this wherever a device has flows, and uses none. */
+	if (!user && init->qp_type == IB_QPT_UD)
+		flags |= IB_QP_CREATE_NETIF_QP;
 	if ((init->create_flags & ~flags) || init->rwq_ind_tbl)
 		return -EOPNOTSUPP;
 
@@ -138,6 +142,12 @@ static int vrdma_qp_alloc(struct vrdma_qp *qp, struct vrdma_create_qp *request,
 	return 0;
 }
 
+/* Nothing else tells its connected QPs from those of other kernel users. */
+static bool vrdma_is_ipoib(const struct ib_pd *ibpd)
+{
+	return ibpd->res.kern_name && !strcmp(ibpd->res.kern_name, "ib_ipoib");
+}
+
 /* Fills in the rest of the request, and gets the QP its buffer. */
 static int vrdma_qp_prepare(struct vrdma_qp *qp, struct vrdma_create_qp *request,
 			    const struct ib_qp_init_attr *init,
@@ -155,8 +165,10 @@ static int vrdma_qp_prepare(struct vrdma_qp *qp, struct vrdma_create_qp *request
 		request->recv_cq = to_vcq(init->recv_cq)->id.handle;
 	if (init->srq)
 		request->srq = to_vsrq(init->srq)->id.handle;
-	if (init->qp_type == IB_QPT_GSI)
+	if (init->qp_type == IB_QPT_SMI || init->qp_type == IB_QPT_GSI)
 		request->port = init->port_num;
+	if (!udata && vrdma_is_ipoib(qp->ibqp.pd))
+		request->flags |= VRDMA_QP_INTERFACE;
 	if (init->sq_sig_type == IB_SIGNAL_ALL_WR)
 		request->flags |= VRDMA_QP_SIGNAL_ALL;
 	if (init->create_flags & IB_QP_CREATE_BLOCK_MULTICAST_LOOPBACK)
@@ -238,6 +250,7 @@ static int vrdma_read_alt_path(struct vrdma_modify_qp *request,
 		request->mask |= VRDMA_ATTR_ALT_PATH;
 		request->attributes.alt_address = user.alt_address;
 		request->attributes.alt_timeout = user.alt_timeout;
+		request->attributes.alt_pkey_index = user.alt_pkey_index;
 	}
 	return 0;
 }
@@ -274,6 +287,8 @@ int vrdma_modify_qp(struct ib_qp *ibqp, struct ib_qp_attr *attr, int mask,
 			.min_rnr_timer = attr->min_rnr_timer,
 			.port = attr->port_num,
 			.timeout = attr->timeout,
+			.alt_timeout = attr->alt_timeout,
+			.alt_pkey_index = attr->alt_pkey_index,
 			.retry_count = attr->retry_cnt,
 			.rnr_retry = attr->rnr_retry,
 		},
@@ -286,6 +301,8 @@ int vrdma_modify_qp(struct ib_qp *ibqp, struct ib_qp_attr *attr, int mask,
 		return -EOPNOTSUPP;
 	if (mask & IB_QP_AV)
 		vrdma_address_from_attr(&request.attributes.address, &attr->ah_attr);
+	if (mask & IB_QP_ALT_PATH)
+		vrdma_address_from_attr(&request.attributes.alt_address, &attr->alt_ah_attr);
 	err = vrdma_read_alt_path(&request, udata);
 	if (err)
 		return err;
@@ -350,9 +367,11 @@ int vrdma_query_qp(struct ib_qp *ibqp, struct ib_qp_attr *attr, int mask,
 		.rnr_retry = now.rnr_retry,
 		.alt_port_num = now.alt_address.port,
 		.alt_timeout = now.alt_timeout,
+		.pkey_index = now.pkey_index,
+		.alt_pkey_index = now.alt_pkey_index,
 	};
-	vrdma_address_to_attr(&now.address, &attr->ah_attr);
-	vrdma_address_to_attr(&now.alt_address, &attr->alt_ah_attr);
+	vrdma_address_to_attr(ibqp->device, &now.address, &attr->ah_attr);
+	vrdma_address_to_attr(ibqp->device, &now.alt_address, &attr->alt_ah_attr);
 
 	*init = (struct ib_qp_init_attr){
 		.qp_context = ibqp->qp_context,

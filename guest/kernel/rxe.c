@@ -31,7 +31,7 @@ VRDMA_SAME_PLACE(vrdma_rxe_send_entry, data.count, rxe_send_wqe, dma.num_sge);
 static_assert(sizeof(struct vrdma_rxe_recv_entry) == sizeof(struct rxe_recv_wqe));
 VRDMA_SAME_PLACE(vrdma_rxe_recv_entry, data.count, rxe_recv_wqe, dma.num_sge);
 static_assert(sizeof(struct vrdma_rxe_completion) == sizeof(struct ib_uverbs_wc));
-VRDMA_SAME_PLACE(vrdma_rxe_completion, network, ib_uverbs_wc, sl);
+VRDMA_SAME_PLACE(vrdma_rxe_completion, sl, ib_uverbs_wc, sl);
 
 /* A buffer that a program may map. */
 struct vrdma_mapping {

@@ -151,9 +151,15 @@ static inline bool vrdma_qp_is_kernel(const struct vrdma_qp *qp)
 	return qp->buffer.memory && !qp->buffer.mapping;
 }
 
+/* On an InfiniBand port. */
+static inline struct vrdma_infiniband_path *vrdma_path(const struct vrdma_address *address)
+{
+	return (void *)address->dmac;
+}
+
 static inline bool vrdma_qp_is_datagram(const struct vrdma_qp *qp)
 {
-	return qp->ibqp.qp_type == IB_QPT_UD || qp->ibqp.qp_type == IB_QPT_GSI;
+	return VRDMA_DATAGRAM_QP_TYPES & BIT(qp->ibqp.qp_type);
 }
 
 /* The device numbers the rights as the verbs do. Hints are dropped. */
@@ -196,6 +202,16 @@ int vrdma_get_stats(struct ib_device *ibdev, struct rdma_hw_stats *stats,
 
 /* sysfs.c */
 extern const struct attribute_group vrdma_device_group;
+
+/* infiniband.c */
+void vrdma_infiniband_sync(struct vrdma_port *port);
+int vrdma_infiniband_query(struct vrdma_port *port, struct ib_port_attr *attr);
+int vrdma_infiniband_pkey(struct vrdma_port *port, u16 index, u16 *pkey);
+int vrdma_query_gid(struct ib_device *ibdev, u32 number, int index, union ib_gid *gid);
+int vrdma_modify_port(struct ib_device *ibdev, u32 number, int mask,
+		      struct ib_port_modify *modify);
+
+/* mad.c */
 int vrdma_process_mad(struct ib_device *ibdev, int flags, u32 number,
 		      const struct ib_wc *wc, const struct ib_grh *grh,
 		      const struct ib_mad *in, struct ib_mad *out,
@@ -204,7 +220,8 @@ int vrdma_process_mad(struct ib_device *ibdev, int flags, u32 number,
 /* ah.c */
 void vrdma_address_from_attr(struct vrdma_address *address,
 			     const struct rdma_ah_attr *attr);
-void vrdma_address_to_attr(const struct vrdma_address *address,
+void vrdma_address_to_attr(struct ib_device *ibdev,
+			   const struct vrdma_address *address,
 			   struct rdma_ah_attr *attr);
 int vrdma_create_ah(struct ib_ah *ibah, struct rdma_ah_init_attr *init,
 		    struct ib_udata *udata);

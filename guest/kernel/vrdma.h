@@ -93,6 +93,7 @@ struct vrdma_port {
 	struct vrdma_port_info info;
 	/* The last one, if any. It may be newer than info even when that arrives. */
 	u8 link_event;
+	/* An InfiniBand port has none: IPoIB makes its own. */
 	struct net_device *ndev;
 	struct work_struct sync_work;
 
@@ -104,7 +105,15 @@ struct vrdma_port {
 	bool registered;
 	/* What the last event said. */
 	bool reported_active;
-	u32 link_downs;
+
+	struct {
+		/* Under the port's lock: what its users have set, and were last told. */
+		u32 capabilities;
+		struct vrdma_infiniband_port reported;
+		/* Guards the latest answer, and comes after the port's lock. */
+		struct mutex lock;
+		struct vrdma_infiniband_port latest;
+	} infiniband;
 };
 
 struct vrdma_dev {
@@ -178,6 +187,26 @@ static inline bool vrdma_failed(const struct vrdma_dev *dev)
 
 #define vrdma_for_each_port(dev, port) \
 	for (port = (dev)->ports; port < (dev)->ports + (dev)->info.ports; port++)
+
+static inline struct vrdma_port *vrdma_port(struct ib_device *ibdev, u32 number)
+{
+	return &to_vdev(ibdev)->ports[number - 1];
+}
+
+static inline bool vrdma_port_is_infiniband(const struct vrdma_port *port)
+{
+	return port->info.link_layer == VRDMA_LINK_LAYER_INFINIBAND;
+}
+
+static inline bool vrdma_has_infiniband(const struct vrdma_dev *dev)
+{
+	const struct vrdma_port *port;
+
+	vrdma_for_each_port(dev, port)
+		if (vrdma_port_is_infiniband(port))
+			return true;
+	return false;
+}
 
 static inline void *vrdma_ring_slot(const struct vrdma_ring *ring, u32 index)
 {
@@ -290,6 +319,7 @@ void vrdma_mapping_free(struct vrdma_mapping *mapping);
 
 /* identity.c */
 int vrdma_alias_add(struct vrdma_dev *dev);
+int vrdma_alias_link_parent(struct vrdma_dev *dev);
 int vrdma_alias_link_children(struct vrdma_dev *dev);
 void vrdma_alias_remove(struct vrdma_dev *dev);
 int vrdma_set_netdevs(struct vrdma_dev *dev, bool attach);
@@ -302,7 +332,9 @@ void vrdma_unregister(struct vrdma_dev *dev);
 
 /* port.c */
 void vrdma_ports_init(struct vrdma_dev *dev);
-int vrdma_port_identify(struct vrdma_port *port);
+int vrdma_ports_identify(struct vrdma_dev *dev);
+int vrdma_port_query(struct vrdma_port *port, enum vrdma_command command,
+		     void *reply, size_t size);
 int vrdma_port_counters(struct vrdma_port *port, struct vrdma_counters *counters);
 void vrdma_port_set_up(struct vrdma_port *port, bool up);
 void vrdma_port_set_registered(struct vrdma_port *port, bool registered);

@@ -88,10 +88,21 @@ static inline void publish(struct vrdma_cq *cq)
 	vrdma_store(&control->consumer, cq->consumer);
 }
 
+/* RoCE has no LIDs, and its adapters report the kind of network header as the service level. */
+static inline struct vrdma_infiniband_source source_of(const struct vrdma_completion *entry)
+{
+	struct vrdma_infiniband_source source = { .sl = entry->network };
+
+	if (entry->network == VRDMA_NETWORK_INFINIBAND)
+		memcpy(&source, entry->smac, sizeof(source));
+	return source;
+}
+
 int vrdma_poll_cq(struct ibv_cq *ibcq, int count, struct ibv_wc *wc)
 {
 	struct vrdma_cq *cq = to_vcq(ibcq);
 	const struct vrdma_completion *entry;
+	struct vrdma_infiniband_source source;
 	int taken;
 
 	if (is_empty(cq))
@@ -108,10 +119,11 @@ int vrdma_poll_cq(struct ibv_cq *ibcq, int count, struct ibv_wc *wc)
 		wc->qp_num = entry->qp_num;
 		wc->src_qp = entry->src_qp;
 		wc->wc_flags = entry->flags;
-		wc->pkey_index = 0;
-		wc->slid = 0;
-		wc->sl = entry->network;
-		wc->dlid_path_bits = 0;
+		source = source_of(entry);
+		wc->pkey_index = source.pkey_index;
+		wc->slid = source.slid;
+		wc->sl = source.sl;
+		wc->dlid_path_bits = source.dlid_path_bits;
 	}
 	publish(cq);
 	vrdma_unlock(&cq->lock);
@@ -179,18 +191,21 @@ DEFINE_READER(__be32, imm_data, immediate)
 DEFINE_READER(uint32_t, qp_num, qp_num)
 DEFINE_READER(uint32_t, src_qp, src_qp)
 DEFINE_READER(unsigned int, wc_flags, flags)
-DEFINE_READER(uint8_t, sl, network)
 DEFINE_READER(uint64_t, timestamp, timestamp)
 
-/* RoCE has no LIDs. */
 static uint32_t read_slid(struct ibv_cq_ex *cq)
 {
-	return 0;
+	return source_of(from_ex(cq)->current).slid;
+}
+
+static uint8_t read_sl(struct ibv_cq_ex *cq)
+{
+	return source_of(from_ex(cq)->current).sl;
 }
 
 static uint8_t read_dlid_path_bits(struct ibv_cq_ex *cq)
 {
-	return 0;
+	return source_of(from_ex(cq)->current).dlid_path_bits;
 }
 
 void vrdma_cq_set_poll_ops(struct ibv_cq_ex *cq)

@@ -239,10 +239,11 @@ static int set_alt_path(struct ibv_qp *ibqp, const struct ibv_qp_attr *attr,
 {
 	struct ibv_ah_attr path = attr->alt_ah_attr;
 
-	if (attr->alt_pkey_index || path.port_num != attr->alt_port_num)
+	if (path.port_num != attr->alt_port_num)
 		return EINVAL;
 	req->has_alt_path = 1;
 	req->alt_timeout = attr->alt_timeout;
+	req->alt_pkey_index = attr->alt_pkey_index;
 	return vrdma_resolve_address(ibqp->context, &path, &req->alt_address);
 }
 

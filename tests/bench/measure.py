@@ -25,6 +25,8 @@ CASES = (
     + [("ib_send_bw", 8)]
 )
 CROWDED_CASES = [("ib_write_bw", 8), ("ib_write_lat", 8)]
+# Now and then ib_write_lat never ends on siw.
+SIW_CASES = [case for case in CASES if case[0] != "ib_write_lat"]
 SIW = "target/siw"
 
 LABELS = dict(zip(SIZES, ["8 B", "512 B", "4 KiB", "64 KiB", "1 MiB"], strict=True))
@@ -73,7 +75,7 @@ def measure_guests(runs):
                 beside |= measure(lab, [device], CROWDED_CASES, runs)
             if device == "rxe":
                 switch_to_siw(lab)
-                alone |= measure(lab, ["siw"], CASES, runs)
+                alone |= measure(lab, ["siw"], SIW_CASES, runs)
         with start_lab(device=device, cpus=1, guests=4) as lab:
             four |= measure(lab, [device], CROWDED_CASES, runs)
     return {"alone": alone, "beside": beside, "four": four}
@@ -159,7 +161,7 @@ def judge(host, guests, start):
             ]
         ),
         *(against("siw", "ib_write_bw", size) for size in (MIB, 8)),
-        *(against("siw", "ib_write_lat", 8, kind) for kind in ("mean", "p99")),
+        *(against("siw", "ib_send_lat", 8, kind) for kind in ("mean", "p99")),
         row("stock provider, 1 MiB", "MiB/s", stock_large, "ours", large, at_least=0.9),
         row("stock provider, 8 B", "k/s", stock_small, "Soft-RoCE", rxe_small, 1e-3, at_least=30),
         row("lab run -- true", "s", start["snapshot"], "a full boot", start["boot"], at_most=0.35),

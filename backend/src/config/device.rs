@@ -1,7 +1,7 @@
 //! What a guest's device is like, and the settings that change it.
 
 use vrdma_abi::{self as abi, Limits};
-use vrdma_control::Profile;
+use vrdma_control::{LinkLayer, Profile};
 
 use super::ConfigError;
 use super::text::Place;
@@ -29,6 +29,15 @@ pub struct PortSpec {
     pub fabric: String,
     /// `PROTOCOL_*`.
     pub protocols: u8,
+    /// Nothing leaves it to the rest of the configuration.
+    pub link_layer: Option<LinkLayer>,
+}
+
+impl PortSpec {
+    /// Whether that is its link layer.
+    pub fn is_infiniband(&self) -> bool {
+        self.link_layer == Some(LinkLayer::Infiniband)
+    }
 }
 
 impl Default for DeviceSpec {
@@ -43,21 +52,12 @@ impl Default for DeviceSpec {
     }
 }
 
-impl From<DeviceSpec> for vrdma_control::Device {
-    fn from(spec: DeviceSpec) -> Self {
-        Self {
-            fabrics: spec.ports.into_iter().map(|port| port.fabric).collect(),
-            capabilities: spec.capabilities,
-            max_message_size: spec.limits.max_message_size,
-        }
-    }
-}
-
 impl Default for PortSpec {
     fn default() -> Self {
         Self {
             fabric: "default".into(),
             protocols: abi::PROTOCOL_ROCE_V1 | abi::PROTOCOL_ROCE_V2,
+            link_layer: None,
         }
     }
 }
@@ -70,6 +70,8 @@ pub struct Settings {
     pub limits: Vec<(&'static Limit, u64)>,
     pub disabled: u64,
     pub profile: Option<Profile>,
+    /// One for all ports, or one for each.
+    pub link_layers: Vec<LinkLayer>,
 }
 
 impl Settings {

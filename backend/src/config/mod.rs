@@ -5,8 +5,10 @@
 //! | `text` | decodes the file, and puts line numbers on errors |
 //! | `schema` | the keys, and the values that each may have |
 //! | `device` | what a guest's device is like |
+//! | `fabric` | what an InfiniBand subnet is like |
 
 mod device;
+mod fabric;
 mod schema;
 mod text;
 
@@ -14,12 +16,15 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use vrdma_control::{Guests, Profile, Rule, find_slot};
+use vrdma_control::{Guests, LinkLayer, Profile, Rule, SubnetManager, find_slot};
 
 pub use device::{DeviceSpec, PortSpec};
 
 use device::Settings;
+use fabric::SubnetSettings;
 use text::Place;
+
+use crate::engine::SubnetConfig;
 
 /// The most worker threads that can be asked for.
 pub const MAX_WORKERS: u16 = 256;
@@ -41,6 +46,9 @@ pub enum ConfigError {
         limit = text::MAX_MEBIBYTES
     )]
     TooLarge(PathBuf),
+    /// An external subnet manager would have nothing to manage.
+    #[error("an external subnet manager needs an InfiniBand port; add --link-layer infiniband")]
+    NoInfiniband,
     /// Something in the file is wrong.
     #[error("{}:{line}: {message}", path.display())]
     Invalid {
@@ -71,6 +79,8 @@ pub struct Config {
     faults: Vec<(Place, Rule)>,
     everyone: Settings,
     guests: BTreeMap<String, (Place, Settings)>,
+    subnets: SubnetSettings,
+    fabrics: BTreeMap<String, (Place, SubnetSettings)>,
 }
 
 impl Config {
@@ -89,25 +99,91 @@ impl Config {
         self.everyone.profile = Some(profile);
     }
 
+    /// Gives all ports one link layer, or each its own, unless a section says otherwise.
+    pub fn set_link_layers(&mut self, link_layers: &[LinkLayer]) {
+        self.everyone.link_layers = link_layers.into();
+    }
+
+    /// Sets these for every fabric whose own section doesn't say otherwise.
+    pub fn set_subnets(&mut self, sm: Option<SubnetManager>, switch_ports: Option<u8>) {
+        self.subnets.sm = sm.or(self.subnets.sm);
+        self.subnets.switch_ports = switch_ports.or(self.subnets.switch_ports);
+    }
+
+    /// The subnet that a port is in, if it is an InfiniBand port.
+    pub fn subnet(&self, port: &PortSpec) -> Option<SubnetConfig> {
+        let mut config = port.is_infiniband().then(SubnetConfig::default)?;
+        self.subnets.apply(&mut config);
+        self.fabrics
+            .get(&port.fabric)
+            .inspect(|(_, own)| own.apply(&mut config));
+        Some(config)
+    }
+
+    /// What decides which rules can fire.
+    fn describe(&self, spec: DeviceSpec) -> vrdma_control::Device {
+        let ports = (1..).zip(&spec.ports);
+        vrdma_control::Device {
+            managers: ports
+                .filter_map(|(number, port)| Some((number, self.subnet(port)?.sm)))
+                .collect(),
+            fabrics: spec.ports.into_iter().map(|port| port.fabric).collect(),
+            capabilities: spec.capabilities,
+            max_message_size: spec.limits.max_message_size,
+        }
+    }
+
+    /// Refuses what would silently have no effect on these ports.
+    fn check_subnets(&self, ports: &[PortSpec], sockets: &[&str]) -> Result<(), ConfigError> {
+        let mut infiniband = ports.iter().filter(|port| port.is_infiniband());
+        for (name, (place, own)) in &self.fabrics {
+            let port = infiniband.clone().find(|port| port.fabric == *name);
+            let Some(subnet) = port.and_then(|port| self.subnet(port)) else {
+                return Err(place.refuse(format!(
+                    "no InfiniBand port is on fabric `{name}`; check the name, and `link_layer`"
+                )));
+            };
+            if subnet.sm == SubnetManager::External
+                && (own.lmc.is_some() || !own.partitions.is_empty())
+            {
+                return Err(place.refuse(
+                    "`lmc` and partitions are for the built-in subnet manager; configure yours instead",
+                ));
+            }
+            for (place, member) in &own.members {
+                find_slot(member, sockets).ok_or_else(|| no_guest(place, member, sockets))?;
+            }
+        }
+        match self.subnets.sm == Some(SubnetManager::External) && infiniband.next().is_none() {
+            true => Err(ConfigError::NoInfiniband),
+            false => Ok(()),
+        }
+    }
+
     /// The guests that the sockets with these names can have. It refuses a section or a rule that
     /// names none of them, and warns of each rule that can't fire for another reason.
     pub fn guests(&self, sockets: &[&str]) -> Result<Guests, ConfigError> {
-        let mut guests = Guests::default();
+        let (mut guests, mut ports) = (Guests::default(), Vec::new());
+        let mut describe = |spec: DeviceSpec| {
+            ports.extend(
+                spec.ports
+                    .iter()
+                    .filter(|port| port.is_infiniband())
+                    .cloned(),
+            );
+            self.describe(spec)
+        };
         for socket in sockets {
-            guests.add_socket(socket, self.apply(&[socket]).into());
+            guests.add_socket(socket, describe(self.apply(&[socket])));
         }
         for (name, (place, _)) in &self.guests {
-            let Some((socket, slot)) = find_slot(name, sockets) else {
-                return Err(place.refuse(format!(
-                    "no socket has a guest called `{name}`, expected one of {}, \
-                     or one of these with a slot such as `.1`",
-                    schema::choices(sockets)
-                )));
-            };
+            let (socket, slot) =
+                find_slot(name, sockets).ok_or_else(|| no_guest(place, name, sockets))?;
             if socket != name {
-                guests.add_slot(socket, slot, self.device(socket, slot).into());
+                guests.add_slot(socket, slot, describe(self.device(socket, slot)));
             }
         }
+        self.check_subnets(&ports, sockets)?;
         for (place, rule) in &self.faults {
             let named = guests.check_names(&rule.selector);
             named.map_err(|error| place.refuse(error.to_string()))?;
@@ -132,8 +208,24 @@ impl Config {
     fn apply(&self, sections: &[&str]) -> DeviceSpec {
         let own = sections.iter().filter_map(|&name| self.guests.get(name));
         let mut spec = DeviceSpec::default();
-        self.everyone.apply(&mut spec);
-        own.for_each(|(_, settings)| settings.apply(&mut spec));
+        let mut link_layers = &[][..];
+        for settings in std::iter::once(&self.everyone).chain(own.map(|(_, settings)| settings)) {
+            settings.apply(&mut spec);
+            if !settings.link_layers.is_empty() {
+                link_layers = &settings.link_layers;
+            }
+        }
+        for (port, &link_layer) in spec.ports.iter_mut().zip(link_layers.iter().cycle()) {
+            port.link_layer.get_or_insert(link_layer);
+        }
         spec
     }
+}
+
+fn no_guest(place: &Place, name: &str, sockets: &[&str]) -> ConfigError {
+    place.refuse(format!(
+        "no socket has a guest called `{name}`, expected one of {}, \
+         or one of these with a slot such as `.1`",
+        schema::choices(sockets)
+    ))
 }

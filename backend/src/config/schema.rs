@@ -4,24 +4,25 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::{Spanned, Value};
 use vrdma_abi::{MAX_PORTS, PROTOCOL_ROCE_V1, PROTOCOL_ROCE_V2};
-use vrdma_control::{MAX_RULES, Profile, Rule};
+use vrdma_control::{LinkLayer, MAX_RULES, Rule};
 
 use super::device::{CAPABILITIES, LIMITS, PortSpec, Settings};
 use super::text::Text;
-use super::{Config, ConfigError, MAX_WORKERS};
+use super::{Config, ConfigError, MAX_WORKERS, fabric};
 
 /// The version of the file format that this program reads.
 const FORMAT: u8 = 1;
 const PROTOCOLS: &[(&str, u8)] = &[("v1", PROTOCOL_ROCE_V1), ("v2", PROTOCOL_ROCE_V2)];
 
 /// Any value, so that one of the wrong type gets the same helpful error as one out of range.
-type Number = Spanned<Value>;
-type Word = Spanned<String>;
+pub type Number = Spanned<Value>;
+pub type Word = Spanned<String>;
 
 #[derive(Deserialize)]
 struct Preamble {
@@ -44,6 +45,10 @@ struct File {
     limits: BTreeMap<Word, Number>,
     disable: Vec<Word>,
     profile: Option<Word>,
+    link_layer: Option<Word>,
+    sm: Option<Word>,
+    switch_ports: Option<Number>,
+    fabric: BTreeMap<Word, fabric::Section>,
     guest: BTreeMap<Word, Device>,
 }
 
@@ -55,6 +60,7 @@ struct Device {
     limits: BTreeMap<Word, Number>,
     disable: Vec<Word>,
     profile: Option<Word>,
+    link_layer: Option<Word>,
 }
 
 #[derive(Deserialize)]
@@ -62,6 +68,7 @@ struct Device {
 struct Port {
     fabric: Option<Word>,
     roce: Option<Spanned<Vec<Word>>>,
+    link_layer: Option<Word>,
 }
 
 pub fn parse(text: &Text) -> Result<Config, ConfigError> {
@@ -85,7 +92,9 @@ pub fn parse(text: &Text) -> Result<Config, ConfigError> {
             limits: file.limits,
             disable: file.disable,
             profile: file.profile,
+            link_layer: file.link_layer,
         })?,
+        subnets: text.subnet(file.sm.as_ref(), file.switch_ports.as_ref())?,
         ..Config::default()
     };
     for socket in &file.sockets {
@@ -113,6 +122,10 @@ pub fn parse(text: &Text) -> Result<Config, ConfigError> {
     }
     if let Some(seed) = &file.chaos {
         config.chaos = Some(text.number("chaos", seed, 0..=i64::MAX.cast_unsigned())?);
+    }
+    for (name, section) in file.fabric {
+        let section = (text.place(name.span().start), text.fabric(&section)?);
+        config.fabrics.insert(name.into_inner(), section);
     }
     for (name, device) in file.guest {
         let section = (text.place(name.span().start), text.settings(device)?);
@@ -166,11 +179,15 @@ impl Text {
         for name in &device.disable {
             settings.disabled |= self.choose("capability", name, CAPABILITIES)?;
         }
-        if let Some(name) = &device.profile {
-            let profile = name.get_ref().parse::<Profile>();
-            settings.profile = Some(profile.map_err(|error| self.refuse(name, error.to_string()))?);
-        }
+        settings.profile = (device.profile.map(|name| self.parse(&name))).transpose()?;
+        let link_layer = device.link_layer.map(|name| self.parse::<LinkLayer>(&name));
+        settings.link_layers.extend(link_layer.transpose()?);
         Ok(settings)
+    }
+
+    pub(super) fn parse<T: FromStr<Err: Display>>(&self, name: &Word) -> Result<T, ConfigError> {
+        let parsed = name.get_ref().parse::<T>();
+        parsed.map_err(|error| self.refuse(name, error.to_string()))
     }
 
     fn port(&self, port: &Port) -> Result<PortSpec, ConfigError> {
@@ -178,7 +195,11 @@ impl Text {
         if let Some(fabric) = &port.fabric {
             spec.fabric = self.name("fabric", fabric)?.into();
         }
+        spec.link_layer = (port.link_layer.as_ref().map(|name| self.parse(name))).transpose()?;
         if let Some(versions) = &port.roce {
+            if spec.is_infiniband() {
+                return Err(self.refuse(versions, "an InfiniBand port has no `roce`; leave it out"));
+            }
             spec.protocols = 0;
             for version in versions.get_ref() {
                 spec.protocols |= self.choose("RoCE version", version, PROTOCOLS)?;
@@ -190,7 +211,7 @@ impl Text {
         Ok(spec)
     }
 
-    fn number<T>(
+    pub(super) fn number<T>(
         &self,
         key: &str,
         value: &Number,
@@ -226,7 +247,7 @@ impl Text {
     }
 
     /// Space around a name can't be seen, and would silently make it another name.
-    fn name<'a>(&self, key: &str, word: &'a Word) -> Result<&'a str, ConfigError> {
+    pub(super) fn name<'a>(&self, key: &str, word: &'a Word) -> Result<&'a str, ConfigError> {
         let name = word.get_ref();
         if name.is_empty() || name.trim() != name || name.contains(char::is_control) {
             let expected = "expected a name that is not empty, with no space around it";
@@ -240,7 +261,7 @@ impl Text {
         Ok(folder.join(self.name(key, word)?))
     }
 
-    fn refuse<T>(&self, value: &Spanned<T>, message: impl AsRef<str>) -> ConfigError {
+    pub(super) fn refuse<T>(&self, value: &Spanned<T>, message: impl AsRef<str>) -> ConfigError {
         self.place(value.span().start).refuse(message)
     }
 }

@@ -10,6 +10,7 @@
 //! | `mr` | memory regions and windows: what a key grants |
 //! | `transport` | the requester and the responder |
 //! | `fabric` | the switch: which port has which address |
+//! | `agents` | InfiniBand subnets, with their agents, manager and administrator |
 //! | `hooks` | fault rules, chaos, captures and the journal |
 //! | `objects` | one guest's ports, PDs, CQs, SRQs and QPs |
 //! | `device` | the lock around those, and the way to a peer's |
@@ -20,6 +21,7 @@
 
 #![forbid(unsafe_code)]
 
+mod agents;
 mod commands;
 mod device;
 mod fabric;
@@ -38,6 +40,7 @@ pub use hooks::Tap;
 pub use objects::EventSink;
 pub use runtime::{Adapter, ControlError, Engine};
 pub use types::{
-    ALL_CAPABILITIES, DEFAULT_LIMITS, DEFAULT_MAX_EVENTS, DeviceConfig, ManualClock, PortConfig,
+    ALL_CAPABILITIES, DEFAULT_LIMITS, DEFAULT_MAX_EVENTS, DeviceConfig, ManualClock, Member,
+    Partition, PortConfig, SubnetConfig,
 };
 pub use vrdma_control::Profile;

@@ -94,6 +94,7 @@ impl DeviceFactory {
         let [a, b, c, d] = id(&name);
         let ports = (1..).zip(spec.ports).map(|(number, port)| PortConfig {
             mac: [LOCAL_UNICAST, a, b, c, d, number],
+            subnet: self.slots.config.subnet(&port).map(Arc::new),
             fabric: port.fabric,
             protocols: port.protocols,
         });

@@ -104,4 +104,10 @@ pub enum CauseCode {
     NoListener = 46,
     /// The connection was rejected for another reason.
     Rejected = 47,
+    /// No subnet manager has made the port active, or its administrator doesn't answer.
+    NoManager = 48,
+    /// The two P_Keys don't match.
+    Pkey = 49,
+    /// The administrator knows no such path.
+    NoPath = 50,
 }

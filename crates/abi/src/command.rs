@@ -105,6 +105,12 @@ pub enum Command {
     CallCreateAh = 42,
     /// `Program`. Once the context is made, and whenever the program's state changes.
     ReportProgram = 43,
+    /// `SetInfiniband`. From here on, the commands are of version 3.
+    SetInfiniband = 44,
+    /// `PortNumber` -> `InfinibandPort`.
+    QueryInfiniband = 45,
+    /// `ProcessMad` -> `ProcessMad`.
+    ProcessMad = 46,
 }
 
 /// The guest's kernel is removing what a program has left behind. No fault rule applies.

@@ -8,14 +8,14 @@ use crate::ExtentList;
 /// Opens `Hello`: "rdma" in memory.
 pub const MAGIC: u32 = 0x616d_6472;
 /// The newest version of this interface.
-pub const ABI_VERSION: u16 = 2;
+pub const ABI_VERSION: u16 = 3;
 /// The oldest version of this interface that is still served.
 pub const ABI_VERSION_MIN: u16 = 1;
 /// The most ports on a device. Ports count from 1.
 pub const MAX_PORTS: u8 = 4;
 /// The largest MTU of a port's network interface.
 pub const MAX_FRAME_MTU: u32 = 9216;
-/// The only entry of a port's P_Key table.
+/// The default P_Key, and the only entry of an Ethernet port's table.
 pub const PKEY: u16 = 0xffff;
 /// In a VLAN field: the traffic has no tag.
 pub const NO_VLAN: u16 = 0xffff;
@@ -216,7 +216,9 @@ pub struct PortNumber {
 pub const PROTOCOL_ROCE_V1: u8 = 1 << 0;
 /// The port offers RoCE v2 GIDs.
 pub const PROTOCOL_ROCE_V2: u8 = 1 << 1;
-/// The only link layer so far.
+/// The port has LIDs, and no `PROTOCOL_*`, MAC address or network interface.
+pub const LINK_LAYER_INFINIBAND: u8 = 1;
+/// The port has RoCE.
 pub const LINK_LAYER_ETHERNET: u8 = 2;
 
 /// What the device knows about a port.
@@ -280,7 +282,7 @@ pub struct SetGid {
     pub reserved: u32,
 }
 
-/// An index into `Counters`. "Messages" are whole RDMA operations; "frames" are Ethernet frames.
+/// An index into `Counters`. "Messages" are whole RDMA operations; "frames" are Ethernet frames, or the messages of IPoIB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr, Display)]
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 #[repr(u8)]
@@ -333,6 +335,8 @@ pub enum Counter {
     TxPackets = 22,
     /// The packets that a wire would carry `RxBytes` in.
     RxPackets = 23,
+    /// Packets dropped for their P_Key.
+    RxBadPkey = 24,
 }
 
 /// Room for counters. Slots that no `Counter` names are zero.

@@ -38,6 +38,8 @@ pub enum EventKind {
     QpLastWqeReached = 16,
     /// An armed completion queue has a completion.
     Completion = 256,
+    /// `QueryInfiniband` has another answer for a port.
+    PortChange = 257,
 }
 
 /// One event. The device fills each buffer of the event queue with as many as it has and as fit.

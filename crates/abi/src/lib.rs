@@ -7,6 +7,7 @@
 //! | --- | --- |
 //! | `command` | the framing of the command queue, and the list of commands |
 //! | `device` | negotiation, limits, ports, GIDs and counters |
+//! | `infiniband` | InfiniBand ports, and management datagrams |
 //! | `profile` | the part of a profile that the guest carries out |
 //! | `memory` | extent lists, regions and windows |
 //! | `queue` | commands for completion queues, shared receive queues and queue pairs |
@@ -34,6 +35,7 @@ mod command;
 mod device;
 mod event;
 mod flow;
+mod infiniband;
 mod memory;
 mod opcode;
 mod profile;
@@ -48,6 +50,7 @@ pub use command::*;
 pub use device::*;
 pub use event::*;
 pub use flow::*;
+pub use infiniband::*;
 pub use memory::*;
 pub use opcode::*;
 pub use profile::*;

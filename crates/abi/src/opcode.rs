@@ -2,7 +2,7 @@
 
 use strum::IntoEnumIterator;
 
-use crate::QpType::{self, Gsi, RawPacket, Rc, Uc, Ud, XrcIni, XrcTgt};
+use crate::QpType::{self, Gsi, RawPacket, Rc, Smi, Uc, Ud, XrcIni, XrcTgt};
 use crate::{
     Address, AtomicOperands, BindOperands, CAP_ATOMIC, CAP_ATOMIC_WRITE, CAP_FAST_REG, CAP_FLUSH,
     CAP_RAW_PACKET, CAP_TSO, CAP_UC, CAP_WINDOWS, CAP_XRC, FlushOperands, RecvEntry, RegOperands,
@@ -38,7 +38,7 @@ impl WrOpcode {
         const RELIABLE: &[QpType] = &[Rc, XrcIni];
         const CONNECTED: &[QpType] = &[Rc, XrcIni, Uc];
         const VERBS: &[QpType] = &[Rc, XrcIni, Uc, Ud, Gsi];
-        const ANY: &[QpType] = &[Rc, XrcIni, Uc, Ud, Gsi, RawPacket];
+        const ANY: &[QpType] = &[Rc, XrcIni, Uc, Ud, Smi, Gsi, RawPacket];
         const LARGE: &[QpType] = &[Rc, Uc, Ud, RawPacket];
         const ATOMIC: usize = size_of::<AtomicOperands>();
         const FLUSH: usize = size_of::<FlushOperands>();
@@ -75,7 +75,7 @@ impl QpType {
     /// The `CAP_*` that a program needs to make such a QP, or zero.
     pub const fn capability(self) -> u64 {
         match self {
-            Gsi | Rc | Ud => 0,
+            Smi | Gsi | Rc | Ud => 0,
             Uc => CAP_UC,
             RawPacket => CAP_RAW_PACKET,
             XrcIni | XrcTgt => CAP_XRC,

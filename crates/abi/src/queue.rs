@@ -115,6 +115,8 @@ pub struct SrqInfo {
 #[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
 #[repr(u8)]
 pub enum QpType {
+    /// QP 0 of an InfiniBand port. Privileged contexts only.
+    Smi = 0,
     /// QP 1 of a port. Privileged contexts only.
     Gsi = 1,
     /// Reliable connection.
@@ -135,7 +137,13 @@ impl QpType {
     /// Whether each request names its own destination.
     #[inline]
     pub fn is_datagram(self) -> bool {
-        matches!(self, Self::Ud | Self::Gsi)
+        matches!(self, Self::Ud | Self::Smi | Self::Gsi)
+    }
+
+    /// Whether it is a port's QP 0 or QP 1.
+    #[inline]
+    pub fn is_management(self) -> bool {
+        matches!(self, Self::Smi | Self::Gsi)
     }
 
     /// Whether the peer acknowledges requests.
@@ -170,6 +178,8 @@ pub enum QpState {
 pub const QP_SIGNAL_ALL: u8 = 1 << 0;
 /// The QP does not receive its own multicast datagrams.
 pub const QP_BLOCK_MULTICAST_LOOPBACK: u8 = 1 << 1;
+/// The QP carries IP over InfiniBand, so its messages count as frames. Privileged contexts only.
+pub const QP_INTERFACE: u8 = 1 << 2;
 
 /// Makes a queue pair, in the RESET state. Handles that its type has no use for are zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -205,9 +215,9 @@ pub struct CreateQp {
     pub max_tso_header: u16,
     /// A `QpType`.
     pub qp_type: u8,
-    /// `QP_SIGNAL_ALL` and `QP_BLOCK_MULTICAST_LOOPBACK`.
+    /// `QP_SIGNAL_ALL`, `QP_BLOCK_MULTICAST_LOOPBACK` and `QP_INTERFACE`.
     pub flags: u8,
-    /// The port of a `Gsi`; else zero.
+    /// The port of an `Smi` or a `Gsi`; else zero.
     pub port: u8,
     /// Must be zero.
     pub reserved: [u8; 5],
@@ -221,7 +231,7 @@ pub struct Address {
     pub dgid: [u8; 16],
     /// The flow label, 20 bits.
     pub flow_label: u32,
-    /// The destination MAC address, as the guest's kernel resolved it.
+    /// The destination MAC address, as the guest's kernel resolved it; or an `InfinibandPath`.
     pub dmac: [u8; 6],
     /// The source GID's entry in the port's table.
     pub sgid_index: u16,
@@ -231,7 +241,7 @@ pub struct Address {
     pub hop_limit: u8,
     /// The traffic class.
     pub traffic_class: u8,
-    /// The service level, which is the VLAN priority.
+    /// The service level, which on Ethernet is the VLAN priority.
     pub sl: u8,
 }
 
@@ -266,7 +276,7 @@ pub struct QpAttributes {
     pub dest_qp_num: u32,
     /// The remote `ACCESS_*` rights of the peer.
     pub access: u32,
-    /// Always zero.
+    /// The entry of the port's P_Key table.
     pub pkey_index: u16,
     /// A `QpState`.
     pub state: u8,
@@ -296,8 +306,10 @@ pub struct QpAttributes {
     pub retry_count: u8,
     /// Retries after an RNR NAK; 7 is for ever.
     pub rnr_retry: u8,
+    /// The same as `pkey_index` on the alternate path.
+    pub alt_pkey_index: u16,
     /// Must be zero.
-    pub reserved: u32,
+    pub reserved: u16,
 }
 
 /// Selects `state`.
@@ -328,7 +340,7 @@ pub const ATTR_RNR_RETRY: u32 = 1 << 11;
 pub const ATTR_RQ_PSN: u32 = 1 << 12;
 /// Selects `max_rd_atomic`.
 pub const ATTR_MAX_RD_ATOMIC: u32 = 1 << 13;
-/// Selects `alt_address` and `alt_timeout`.
+/// Selects `alt_address`, `alt_timeout` and `alt_pkey_index`.
 pub const ATTR_ALT_PATH: u32 = 1 << 14;
 /// Selects `min_rnr_timer`.
 pub const ATTR_MIN_RNR_TIMER: u32 = 1 << 15;

@@ -117,11 +117,11 @@ pub const SEND_SIGNALED: u8 = 1 << 1;
 pub const SEND_SOLICITED: u8 = 1 << 2;
 /// The entry ends in data, not in `Sge`s.
 pub const SEND_INLINE: u8 = 1 << 3;
-/// On a raw packet QP: fill in the IPv4, TCP and UDP checksums.
+/// On a raw packet QP, or for IPoIB on a UD QP: fill in the IPv4, TCP and UDP checksums.
 pub const SEND_IP_CSUM: u8 = 1 << 4;
 
 /// Starts an entry of a send ring. After it come, each only where it applies:
-/// 1. an `Address`, on `Ud` and `Gsi` QPs;
+/// 1. an `Address`, on `Ud`, `Smi` and `Gsi` QPs;
 /// 2. the opcode's operands, or the header of a large send padded to a multiple of 16 bytes;
 /// 3. `count` `Sge`s, or `count` bytes of inline data.
 ///
@@ -349,6 +349,8 @@ pub enum Network {
     RoceV2Ipv6 = 1,
     /// Twenty zero bytes and an IPv4 header.
     RoceV2Ipv4 = 2,
+    /// A GRH if the completion has `WC_GRH`. Connected receives on InfiniBand have this value too.
+    Infiniband = 3,
 }
 
 /// The room for the network header before a datagram's payload.
@@ -390,7 +392,7 @@ pub struct Completion {
     pub cause: u16,
     /// A received datagram's VLAN ID with the priority in the top 3 bits, or `NO_VLAN`.
     pub vlan: u16,
-    /// A received datagram's source MAC address.
+    /// A received datagram's source MAC address; or an `InfinibandSource`.
     pub smac: [u8; 6],
     /// The QP's port.
     pub port: u8,

@@ -88,7 +88,14 @@ pub struct RxeSendEntry {
     pub data: RxeData,
 }
 
-/// The destination of a datagram, for a program whose address handles have the number zero.
+/// In `RxeDatagram::ah_number`: the low 16 bits are a LID, and there is no GRH.
+pub const RXE_AH_LID: u32 = 0x8000_0000;
+/// Where its four bits of service level start.
+pub const RXE_AH_SL_SHIFT: u32 = 16;
+/// Where its seven source path bits start.
+pub const RXE_AH_PATH_BITS_SHIFT: u32 = 20;
+
+/// The destination of a datagram. The provider fills in the address if its handle has the number zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RxeDatagram {
@@ -97,7 +104,11 @@ pub struct RxeDatagram {
     /// The Q_Key; with the top bit set, the QP's own is used.
     pub qkey: u32,
     /// Unused.
-    pub reserved: [u8; 24],
+    pub reserved: u32,
+    /// Zero, or on an InfiniBand port the whole address: see `RXE_AH_LID`.
+    pub ah_number: u32,
+    /// Unused.
+    pub reserved1: [u8; 16],
     /// The source port.
     pub port: u8,
     /// Unused.
@@ -216,12 +227,14 @@ pub struct RxeCompletion {
     pub src_qp: u32,
     /// `WC_*`.
     pub flags: u32,
-    /// Zero: the P_Key index and the source LID.
-    pub reserved: u32,
-    /// A received datagram's `Network`, in the place of the service level.
-    pub network: u8,
-    /// Zero.
-    pub reserved2: u8,
+    /// As in `InfinibandSource`; zero on Ethernet.
+    pub pkey_index: u16,
+    /// Likewise.
+    pub slid: u16,
+    /// The service level; on Ethernet, a received datagram's `Network`.
+    pub sl: u8,
+    /// As in `InfinibandSource`; zero on Ethernet.
+    pub dlid_path_bits: u8,
     /// The QP's port.
     pub port: u8,
     /// Zero.

@@ -14,7 +14,9 @@ use vrdma_backend::config::{Config, MAX_WORKERS};
 use vrdma_backend::control::Control;
 use vrdma_backend::engine::Engine;
 use vrdma_backend::server::{self, Group, Server, Socket, SocketFile};
-use vrdma_control::{MAX_RULES, Profile, Rule};
+use vrdma_control::{
+    LinkLayer, MAX_RULES, MAX_SWITCH_PORTS, Profile, Rule, SubnetManager, port_count,
+};
 use vrdma_lab::slice::{DAEMON_SLICE, request_slice};
 
 use crate::logging;
@@ -34,6 +36,15 @@ pub struct Options {
     /// Give each device this many ports, from 1 to 4 [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(MAX_PORTS)))]
     ports: Option<u8>,
+    /// Make the ports `ethernet` or `infiniband`; a list gives each port its own [default: ethernet]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    link_layer: Vec<LinkLayer>,
+    /// Manage InfiniBand with the `builtin` subnet manager, or an `external` one in a guest [default: builtin]
+    #[arg(long, value_name = "NAME")]
+    sm: Option<SubnetManager>,
+    /// Give each InfiniBand switch this many ports, up to 254 [default: 64]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(MAX_SWITCH_PORTS)))]
+    switch_ports: Option<u8>,
     /// Behave as `connectx` adapters do, or be `strict` and grant the least that the specification does [default: connectx]
     #[arg(long, value_name = "NAME")]
     profile: Option<Profile>,
@@ -165,9 +176,13 @@ impl Options {
                 config.sockets.push(path.clone());
             }
         }
-        if let Some(count) = self.ports {
+        if let Some(count) = port_count(self.ports, self.link_layer.len())? {
             config.set_ports(count)?;
         }
+        if !self.link_layer.is_empty() {
+            config.set_link_layers(&self.link_layer);
+        }
+        config.set_subnets(self.sm, self.switch_ports);
         if let Some(profile) = self.profile {
             config.set_profile(profile);
         }

@@ -9,6 +9,7 @@ use std::ops::RangeInclusive;
 use strum::IntoEnumIterator;
 use vrdma_abi::{self as abi, Command, MULTICAST_QP_NUM, QpType, WrOpcode};
 
+use crate::SubnetManager;
 use crate::name::find_slot;
 use crate::rule::{Action, Rule, Verb, verb_name};
 use crate::selector::{End, OPS, Op, Selector, TRANSPORTS, Traffic, Transport};
@@ -31,6 +32,8 @@ pub struct Device {
     pub capabilities: u64,
     /// The most bytes in a message.
     pub max_message_size: u32,
+    /// Each InfiniBand port, with who manages it.
+    pub managers: Vec<(u8, SubnetManager)>,
 }
 
 /// The guests that a daemon can have.
@@ -52,6 +55,9 @@ impl Guests {
             fabrics: vec![String::new(); ports.into()],
             capabilities: u64::MAX,
             max_message_size: LARGEST_MESSAGE,
+            managers: (1..=ports)
+                .map(|port| (port, SubnetManager::Builtin))
+                .collect(),
         };
         let mut guests = Self::default();
         for name in names {
@@ -77,6 +83,11 @@ impl Guests {
         let any = &mut self.any;
         any.capabilities |= device.capabilities;
         any.max_message_size = any.max_message_size.max(device.max_message_size);
+        for manager in &device.managers {
+            if !any.managers.contains(manager) {
+                any.managers.push(*manager);
+            }
+        }
         let ports = any.fabrics.len().max(device.fabrics.len());
         any.fabrics.resize(ports, String::new());
         self.devices.insert((socket.into(), slot), device);
@@ -104,6 +115,7 @@ impl Guests {
             !request.traffic.op.is_local() && filter.matches_either_way(&request.traffic)
         });
         let checked = match filter.op {
+            Some(Op::Sa) => Err("only rules know `op=sa`; use `op=mad`".into()),
             Some(op) if op.is_local() => Err(format!("`op={}` sends no packet", name(OPS, op))),
             _ => requests.map(drop),
         };
@@ -162,11 +174,12 @@ impl<'a> Example<'a> {
     fn new(qp_type: QpType, opcode: WrOpcode, from: End<'a>, to: End<'a>, sender: &Device) -> Self {
         let is_ordinary = |qp: &u32| (FIRST_QP..MULTICAST_QP_NUM).contains(qp);
         let from_qp = from.qp.filter(|qp| match qp_type {
+            QpType::Smi => false,
             QpType::Gsi => *qp == GSI_QP,
             _ => is_ordinary(qp),
         });
         let to_qp = to.qp.filter(|qp| match qp_type {
-            QpType::RawPacket => false,
+            QpType::RawPacket | QpType::Smi => false,
             QpType::Ud | QpType::Gsi => *qp == GSI_QP || is_ordinary(qp),
             _ => is_ordinary(qp),
         });
@@ -213,6 +226,21 @@ struct Ends<'a> {
 
 impl<'a> Ends<'a> {
     fn check_rule(&self, rule: &Rule) -> Result<(), String> {
+        let managers = self.near.managers.iter();
+        let mut managers =
+            managers.filter(|one| rule.selector.port.is_none_or(|port| port == one.0));
+        if rule.selector.op == Some(Op::Sa) {
+            let why_not = || "`op=sa` needs an InfiniBand port; use --link-layer infiniband".into();
+            return require(managers.next().is_some(), why_not);
+        }
+        if rule.action.needs_builtin_sm() {
+            require(managers.any(|one| one.1 == SubnetManager::Builtin), || {
+                format!(
+                    "`{}` needs an InfiniBand port under the built-in subnet manager",
+                    rule.effect()
+                )
+            })?;
+        }
         if rule.action == Action::Partition {
             let requests = self.requests(|_| true)?;
             let separated = requests.iter().any(|one| rule.separates(&one.traffic));

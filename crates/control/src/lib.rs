@@ -5,7 +5,7 @@
 //! | `protocol` | requests and replies |
 //! | `report` | what the replies carry |
 //! | `rule`, `selector`, `words` | the syntax of fault rules and capture filters |
-//! | `profile` | the names of the profiles |
+//! | `choices` | the names of the profiles, link layers and subnet managers |
 //! | `units` | sizes and durations |
 //! | `name` | which guest a name stands for |
 //! | `guests` | whether a rule can fire, or a filter match, on the guests that there can be |
@@ -15,11 +15,11 @@
 
 #![forbid(unsafe_code)]
 
+mod choices;
 mod client;
 mod guests;
 mod name;
 pub mod pcapng;
-mod profile;
 mod protocol;
 mod recording;
 mod report;
@@ -28,10 +28,12 @@ mod selector;
 mod units;
 mod words;
 
+pub use choices::{
+    DEFAULT_SWITCH_PORTS, LinkLayer, MAX_SWITCH_PORTS, Profile, SubnetManager, port_count,
+};
 pub use client::{Capture, Client, Error, Stopper, check_socket_path};
 pub use guests::{Device, Guests};
 pub use name::find_slot;
-pub use profile::Profile;
 pub use protocol::{Reply, Request, VERSION};
 pub use recording::{CaptureFile, Recording, STALL_CHECK, STALL_LIMIT};
 pub use report::*;

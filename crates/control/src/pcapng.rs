@@ -1,4 +1,4 @@
-//! A capture as pcapng: one Ethernet interface, its packets, and at the end its statistics.
+//! A capture as pcapng: an interface for each link layer, the packets, and at the end statistics.
 
 use std::time::Duration;
 use std::{fmt, io, mem};
@@ -14,6 +14,8 @@ use pcap_file::pcapng::blocks::interface_statistics::{
 use pcap_file::pcapng::blocks::opt_common::CommonOption;
 use pcap_file::pcapng::{Block, PcapNgBlock, PcapNgParseError, PcapNgParser, PcapNgWriter};
 
+use crate::LinkLayer;
+
 /// The comment in the statistics of a capture that the daemon gave up on.
 const CUT_SHORT: &str = "incomplete: the writer was stuck";
 /// More than any block that a daemon sends.
@@ -23,6 +25,7 @@ const MAX_BLOCK: usize = 1 << 20;
 pub struct Encoder {
     writer: PcapNgWriter<Vec<u8>>,
     snap_length: u32,
+    has_infiniband: bool,
 }
 
 impl Encoder {
@@ -32,19 +35,30 @@ impl Encoder {
         let mut encoder = Self {
             writer,
             snap_length,
+            has_infiniband: false,
         };
-        let resolution = InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO);
-        encoder.add(InterfaceDescriptionBlock {
-            linktype: DataLink::ETHERNET,
-            snaplen: snap_length,
-            options: vec![resolution],
-        });
+        encoder.add_interface(DataLink::ETHERNET);
         encoder
     }
 
-    /// Adds a frame.
-    pub fn packet(&mut self, timestamp: Duration, frame: &[u8]) {
+    fn add_interface(&mut self, linktype: DataLink) {
+        let resolution = InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO);
+        self.add(InterfaceDescriptionBlock {
+            linktype,
+            snaplen: self.snap_length,
+            options: vec![resolution],
+        });
+    }
+
+    /// Adds a frame. InfiniBand's interface comes with its first packet, since tcpdump reads no file
+    /// that has two kinds.
+    pub fn packet(&mut self, timestamp: Duration, link_layer: LinkLayer, frame: &[u8]) {
+        let is_infiniband = link_layer == LinkLayer::Infiniband;
+        if is_infiniband && !mem::replace(&mut self.has_infiniband, true) {
+            self.add_interface(DataLink::INFINIBAND);
+        }
         self.add(EnhancedPacketBlock {
+            interface_id: is_infiniband.into(),
             timestamp,
             original_len: u32::try_from(frame.len()).unwrap_or(u32::MAX),
             data: frame[..frame.len().min(self.snap_length as usize)].into(),

@@ -134,7 +134,7 @@ pub struct Port {
     pub mac: String,
     /// The cable is plugged in.
     pub link_up: bool,
-    /// The cable is plugged in and the guest's interface is up.
+    /// The cable is plugged in and the guest's interface is up, or the subnet manager has made it active.
     pub active: bool,
     /// The RDMA MTU in bytes.
     pub mtu: u32,
@@ -142,6 +142,28 @@ pub struct Port {
     pub gids: Vec<Gid>,
     /// The counters since the driver started.
     pub counters: BTreeMap<String, u64>,
+    /// Only for an InfiniBand port, whose `mac` means nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub infiniband: Option<InfinibandPort>,
+}
+
+/// What a subnet manager has made of a port.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InfinibandPort {
+    /// `DOWN`, `INIT`, `ARMED` or `ACTIVE`.
+    pub state: String,
+    /// The port GUID.
+    pub guid: String,
+    /// Its first LID, or zero.
+    pub lid: u16,
+    /// It has two to this power of LIDs.
+    pub lmc: u8,
+    /// The manager's LID, or zero.
+    pub sm_lid: u16,
+    /// The switch's port that it is cabled to, unless the switch was full.
+    pub switch_port: Option<u8>,
+    /// The entries of its P_Key table that are in use.
+    pub pkeys: Vec<u16>,
 }
 
 impl Port {
@@ -164,7 +186,7 @@ pub struct Gid {
     pub index: u16,
     /// The address.
     pub gid: String,
-    /// The version of RoCE: 1 or 2.
+    /// The version of RoCE: 1 or 2, or 0 on InfiniBand.
     pub roce: u8,
     /// The VLAN ID.
     pub vlan: Option<u16>,
@@ -175,7 +197,7 @@ pub struct Gid {
 pub struct Qp {
     /// Its number.
     pub qp: u32,
-    /// `RC`, `UC`, `UD`, `GSI`, `RAW_PACKET`, `XRC_INI` or `XRC_TGT`.
+    /// `RC`, `UC`, `UD`, `SMI`, `GSI`, `RAW_PACKET`, `XRC_INI` or `XRC_TGT`.
     pub transport: String,
     /// `RESET`, `INIT`, `RTR`, `RTS`, `SQD`, `SQE` or `ERR`.
     pub state: String,
@@ -212,13 +234,17 @@ pub struct Peer {
     pub qp: u32,
     /// The GID that is addressed.
     pub gid: String,
+    /// The LID that is addressed, on InfiniBand.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lid: Option<u16>,
 }
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match &self.guest {
-            Some(guest) => write!(f, "{guest} QP {}", self.qp),
-            None => write!(f, "QP {} at {}", self.qp, self.gid),
+        match (&self.guest, self.lid) {
+            (Some(guest), _) => write!(f, "{guest} QP {}", self.qp),
+            (None, Some(lid)) => write!(f, "QP {} at LID {lid}", self.qp),
+            (None, None) => write!(f, "QP {} at {}", self.qp, self.gid),
         }
     }
 }
@@ -253,7 +279,7 @@ pub struct Why {
 pub struct Finding {
     /// The explanation, for people. Its wording may change.
     pub text: String,
-    /// `failure`, `drop`, `refusal`, `portability`, `link`, `corruption`, `connection`, `program`,
+    /// `failure`, `drop`, `refusal`, `portability`, `link`, `corruption`, `connection`, `query`, `program`,
     /// `guest` or `stuck`.
     pub kind: String,
     /// The name of the cause, which a completion's `vendor_err` has as a number.

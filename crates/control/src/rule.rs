@@ -50,6 +50,8 @@ const ACTIONS: &[(&str, Action)] = &[
     ("partition", Action::Partition),
     ("link-down", Action::LinkDown),
     ("fatal", Action::Fatal),
+    ("lid-change", Action::LidChange),
+    ("sm-restart", Action::SmRestart),
 ];
 
 macro_rules! errnos {
@@ -131,6 +133,22 @@ pub enum Action {
     LinkDown,
     /// Fails the device.
     Fatal,
+    /// Has the built-in manager give the sender's port another LID.
+    LidChange,
+    /// Has it forget what clients have registered, and ask them to do so again.
+    SmRestart,
+}
+
+impl Action {
+    /// Whether it acts on a port, a device or a subnet, and not on a request.
+    pub fn is_event(self) -> bool {
+        matches!(self, Self::LinkDown | Self::Fatal) || self.needs_builtin_sm()
+    }
+
+    /// Whether it is the built-in subnet manager that carries it out.
+    pub fn needs_builtin_sm(self) -> bool {
+        matches!(self, Self::LidChange | Self::SmRestart)
+    }
 }
 
 /// Which of the selected requests a rule fires on, counting from 1.
@@ -172,7 +190,8 @@ pub struct Rule {
     pub trigger: Trigger,
     /// How often it fires at most.
     pub times: u64,
-    /// How long it lasts once it has fired; for `LinkDown`, how long the link stays down.
+    /// How long it lasts once it has fired; for `LinkDown`, how long the link stays down; for
+    /// `SmRestart`, how long the administrator is silent.
     pub duration: Option<Duration>,
     /// What it does.
     pub action: Action,
@@ -186,7 +205,7 @@ impl Rule {
             port: self.selector.port,
             ..Selector::default()
         };
-        matches!(self.action, Action::LinkDown | Action::Fatal)
+        self.action.is_event()
             && (&self.selector, self.verb, self.trigger) == (&whole_port, None, Trigger::Always)
             && (&self.size, self.after) == (&ANY_SIZE, 0)
     }
@@ -236,7 +255,8 @@ impl Rule {
             Action::Corrupt(_) => sends && traffic.op != Op::Flush,
             Action::Drop | Action::Rate(_) => sends,
             Action::Partition | Action::Errno(_) => false,
-            Action::Status(_) | Action::Delay(_) | Action::LinkDown | Action::Fatal => true,
+            Action::Status(_) | Action::Delay(_) => true,
+            Action::LinkDown | Action::Fatal | Action::LidChange | Action::SmRestart => true,
         }
     }
 
@@ -264,7 +284,12 @@ impl Rule {
                 return refuse("`verb` needs `errno`, or `action=fatal`");
             }
         }
-        let drastic = [Action::Partition, Action::LinkDown, Action::Fatal];
+        let drastic = [
+            Action::Partition,
+            Action::LinkDown,
+            Action::Fatal,
+            Action::LidChange,
+        ];
         if drastic.contains(&self.action) && !has("guest") {
             return refuse("this `action` needs `guest`");
         }
@@ -276,8 +301,14 @@ impl Rule {
             .concat();
             forbid(&keys, "`action=partition`")?;
         }
-        if self.action == Action::Fatal {
-            forbid(&["for"], "`action=fatal`")?;
+        if matches!(self.action, Action::Fatal | Action::LidChange) {
+            forbid(&["for"], &format!("`{}`", self.effect()))?;
+        }
+        if self.selector.op == Some(Op::Sa) {
+            forbid(&["qp", "peer", "transport", "size"], "`op=sa`")?;
+            if !matches!(self.action, Action::Delay(_) | Action::Drop) {
+                return refuse("`op=sa` needs `delay`, or `action=drop`");
+            }
         }
         self.check_side()
     }
@@ -389,10 +420,7 @@ impl FromStr for Rule {
         });
         let (trigger, action) = (trigger(&words)?, action(&words)?);
         // Once, so that the guest can recover.
-        let times = match action {
-            Action::LinkDown | Action::Fatal => 1,
-            _ => u64::MAX,
-        };
+        let times = if action.is_event() { 1 } else { u64::MAX };
         let rule = Self {
             text: text.split(',').map(str::trim).collect::<Vec<_>>().join(","),
             times: words.number("times", 1..=u64::MAX)?.unwrap_or(times),

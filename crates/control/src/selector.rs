@@ -29,9 +29,11 @@ pub enum Op {
     Invalidate,
     /// A message that takes a receive, seen from the receiver.
     Recv,
-    /// A management datagram on QP 1, such as the connection manager's.
+    /// A management datagram on QP 0 or QP 1, such as the connection manager's.
     Mad,
-    /// An Ethernet frame.
+    /// Such a datagram that asks something of a subnet administrator. Only rules tell it apart.
+    Sa,
+    /// An Ethernet frame, or a message of IPoIB.
     Frame,
 }
 
@@ -46,6 +48,7 @@ pub const OPS: &[(&str, Op)] = &[
     ("invalidate", Op::Invalidate),
     ("recv", Op::Recv),
     ("mad", Op::Mad),
+    ("sa", Op::Sa),
     ("frame", Op::Frame),
 ];
 
@@ -55,7 +58,7 @@ impl Op {
         use WrOpcode as Wr;
         match (qp_type, opcode) {
             (QpType::RawPacket, _) => Self::Frame,
-            (QpType::Gsi, _) => Self::Mad,
+            (QpType::Smi | QpType::Gsi, _) => Self::Mad,
             (_, Wr::Send | Wr::SendWithImm | Wr::SendWithInv | Wr::Tso) => Self::Send,
             (_, Wr::RdmaWrite | Wr::RdmaWriteWithImm | Wr::AtomicWrite) => Self::Write,
             (_, Wr::RdmaRead) => Self::Read,
@@ -80,7 +83,7 @@ pub enum Transport {
     Rc,
     /// Unreliable connection.
     Uc,
-    /// Unreliable datagram, QP 1 included.
+    /// Unreliable datagram, QP 0 and QP 1 included.
     Ud,
     /// Extended reliable connection.
     Xrc,
@@ -101,7 +104,7 @@ impl From<QpType> for Transport {
         match qp_type {
             QpType::Rc => Self::Rc,
             QpType::Uc => Self::Uc,
-            QpType::Ud | QpType::Gsi => Self::Ud,
+            QpType::Ud | QpType::Smi | QpType::Gsi => Self::Ud,
             QpType::XrcIni | QpType::XrcTgt => Self::Xrc,
             QpType::RawPacket => Self::Raw,
         }
@@ -126,7 +129,7 @@ pub struct Traffic<'a> {
     pub from: End<'a>,
     /// The receiver, if there is exactly one.
     pub to: Option<End<'a>>,
-    /// What it is. Never [`Op::Recv`].
+    /// What it is. Never [`Op::Recv`] or [`Op::Sa`].
     pub op: Op,
     /// It takes a receive at the other end.
     pub takes_receive: bool,

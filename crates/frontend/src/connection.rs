@@ -30,19 +30,19 @@ impl Connection<'_> {
     /// The attributes that the move to INIT, RTR or RTS requires.
     pub fn mask(&self, state: QpState) -> u32 {
         use QpState::{Init, Rtr, Rts};
-        use QpType::{Gsi, RawPacket, Rc, Uc, Ud, XrcIni, XrcTgt};
+        use QpType::{Gsi, RawPacket, Rc, Smi, Uc, Ud, XrcIni, XrcTgt};
         const PEER: u32 = ATTR_ADDRESS | ATTR_PATH_MTU | ATTR_DEST_QP_NUM | ATTR_RQ_PSN;
         const RETRIES: u32 = ATTR_TIMEOUT | ATTR_RETRY_COUNT | ATTR_RNR_RETRY;
 
         ATTR_STATE
             | match (state, self.qp.qp_type) {
                 (Init, RawPacket) => ATTR_PORT,
-                (Init, Gsi) => ATTR_PKEY_INDEX | ATTR_QKEY,
+                (Init, Smi | Gsi) => ATTR_PKEY_INDEX | ATTR_QKEY,
                 (Init, Ud) => ATTR_PKEY_INDEX | ATTR_PORT | ATTR_QKEY,
                 (Init, _) => ATTR_PKEY_INDEX | ATTR_PORT | ATTR_ACCESS,
                 (Rtr, Uc | XrcIni) => PEER,
                 (Rtr, Rc | XrcTgt) => PEER | ATTR_MAX_DEST_RD_ATOMIC | ATTR_MIN_RNR_TIMER,
-                (Rts, Gsi | Ud | Uc) => ATTR_SQ_PSN,
+                (Rts, Smi | Gsi | Ud | Uc) => ATTR_SQ_PSN,
                 (Rts, Rc | XrcIni) => ATTR_SQ_PSN | RETRIES | ATTR_MAX_RD_ATOMIC,
                 (Rts, XrcTgt) => ATTR_SQ_PSN | ATTR_TIMEOUT,
                 _ => 0,

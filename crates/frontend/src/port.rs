@@ -3,8 +3,9 @@
 use std::net::Ipv4Addr;
 
 use vrdma_abi::{
-    Address, Command, Counter, Counters, MAX_FRAME_MTU, NO_VLAN, PORT_UP, PROTOCOL_ROCE_V1,
-    PROTOCOL_ROCE_V2, PortInfo, PortNumber, SetGid, SetPort,
+    Address, Command, Counter, Counters, InfinibandPath, InfinibandPort, LINK_LAYER_INFINIBAND,
+    MAD_BYTES, MAX_FRAME_MTU, NO_VLAN, PORT_UP, PROTOCOL_ROCE_V1, PROTOCOL_ROCE_V2, PortInfo,
+    PortNumber, ProcessMad, SetGid, SetInfiniband, SetPort,
 };
 
 use crate::{Guest, Result};
@@ -62,8 +63,12 @@ impl Port {
         })
     }
 
-    /// Brings the interface up with the largest MTUs, and adds the GIDs of `GidKind`.
+    /// Brings the interface up with the largest MTUs, and adds the GIDs of `GidKind`; or lets an
+    /// InfiniBand link train.
     pub fn bring_up(&self) -> Result<()> {
+        if self.is_infiniband() {
+            return self.set_capabilities(0);
+        }
         self.update(|_| ())?;
         (GidKind::ALL.into_iter())
             .filter(|kind| kind.protocol() & self.info.protocols != 0)
@@ -117,8 +122,65 @@ impl Port {
         self.guest.command(Command::SetGid, 0, entry)
     }
 
-    /// The path to `peer` over IPv4, with the newest RoCE version that this port has.
+    /// Whether that is its link layer.
+    pub fn is_infiniband(&self) -> bool {
+        self.info.link_layer == LINK_LAYER_INFINIBAND
+    }
+
+    /// Lets an InfiniBand link train, with these bits of the CapabilityMask.
+    pub fn set_capabilities(&self, capabilities: u32) -> Result<()> {
+        let request = SetInfiniband {
+            port: self.number,
+            up: 1,
+            reserved: 0,
+            capabilities,
+            description: self
+                .guest
+                .info()
+                .name
+                .repeat(2)
+                .try_into()
+                .unwrap_or([0; _]),
+        };
+        self.guest.command(Command::SetInfiniband, 0, &request)
+    }
+
+    /// What the subnet manager has made of an InfiniBand port.
+    pub fn infiniband(&self) -> Result<InfinibandPort> {
+        (self.guest).command(Command::QueryInfiniband, 0, &port_number(self.number))
+    }
+
+    /// The answer of the port's own agents, if they give one.
+    pub fn process_mad(&self, mad: [u8; MAD_BYTES]) -> Result<Option<[u8; MAD_BYTES]>> {
+        let request = ProcessMad {
+            port: self.number,
+            answered: 0,
+            reserved: [0; _],
+            mad,
+        };
+        let reply: ProcessMad = self.guest.command(Command::ProcessMad, 0, &request)?;
+        Ok((reply.answered != 0).then_some(reply.mad))
+    }
+
+    /// The path to a LID, after `change` has edited it.
+    pub fn address_at(&self, dlid: u16, change: impl FnOnce(&mut InfinibandPath)) -> Address {
+        let mut path = InfinibandPath {
+            dlid,
+            ..InfinibandPath::default()
+        };
+        change(&mut path);
+        Address {
+            dmac: zerocopy::transmute!(path),
+            port: self.number,
+            ..Address::default()
+        }
+    }
+
+    /// The path to `peer` by its LID, or over IPv4 with the newest RoCE version that this port has.
     pub fn address_of(&self, peer: &Self) -> Address {
+        if self.is_infiniband() {
+            return self.address_at(peer.infiniband().map_or(0, |peer| peer.lid), |_| ());
+        }
         match self.info.protocols & PROTOCOL_ROCE_V2 {
             0 => self.address_via(GidKind::Ipv4V1, peer),
             _ => self.address_via(GidKind::Ipv4V2, peer),

@@ -131,7 +131,7 @@ impl Pd {
             max_inline_data: options.max_inline_data,
             max_tso_header: options.max_tso_header,
             flags: options.flags,
-            port: u8::from(options.qp_type == QpType::Gsi) * options.port,
+            port: u8::from(options.qp_type.is_management()) * options.port,
             ..CreateQp::default()
         };
         if receives && options.srq.is_none() {

@@ -102,7 +102,7 @@ impl Ring {
             qp_num: entry.qp_num,
             src_qp: entry.src_qp,
             port: entry.port,
-            network: entry.network,
+            network: entry.sl,
             ..Completion::default()
         })
     }

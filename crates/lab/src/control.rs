@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use vrdma_control::{
-    CaptureFile, Client, Fault, Guests, Recording, Request, Status, Why, printable,
+    CaptureFile, Client, Fault, Guests, MAX_SWITCH_PORTS, Recording, Request, Status, Why,
+    printable,
 };
 
 use crate::error::{Context, Error, Result, flag};
@@ -15,8 +16,13 @@ use crate::registry::LabDir;
 /// Refuses what can't work, before an image is built for it.
 pub fn check(options: &LabOptions) -> Result<()> {
     let wanted = !options.fault.is_empty() || options.chaos.is_some() || options.capture.is_some();
-    if (wanted || options.profile.is_some()) && options.device != Device::Vrdma {
+    let shaped =
+        options.profile.is_some() || options.sm.is_some() || options.infiniband_ports() > 0;
+    if (wanted || shaped) && options.device != Device::Vrdma {
         return Err(Error::NeedsDaemon);
+    }
+    if options.infiniband_ports() > MAX_SWITCH_PORTS.into() {
+        return Err(Error::SwitchTooSmall(options.infiniband_ports()));
     }
     let adapters = |guest: String| {
         (0..options.devices).map(move |slot| match slot {

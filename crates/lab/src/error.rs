@@ -111,8 +111,14 @@ pub enum Error {
     ArtifactsInUse(PathBuf),
     #[error("{} is too long for a socket; give a shorter --name or XDG_RUNTIME_DIR", .0.display())]
     LongSocketPath(PathBuf),
-    #[error("--profile, --fault, --chaos and --capture are the daemon's work; use --device vrdma")]
+    #[error(
+        "--profile, --link-layer, --sm, --fault, --chaos and --capture are the daemon's work; use --device vrdma"
+    )]
     NeedsDaemon,
+    #[error(transparent)]
+    LinkLayers(vrdma_control::SyntaxError),
+    #[error("the lab has {0} InfiniBand ports, and a switch at most {most}; use fewer", most = vrdma_control::MAX_SWITCH_PORTS)]
+    SwitchTooSmall(usize),
     #[error("{0} {1}: {2}")]
     Syntax(&'static str, String, vrdma_control::SyntaxError),
     #[error(transparent)]

@@ -8,7 +8,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 use vrdma_abi::MAX_PORTS;
-use vrdma_control::{Profile, Rule, parse_size};
+use vrdma_control::{LinkLayer, Profile, Rule, SubnetManager, parse_size};
 
 use crate::error::{Error, Result};
 use crate::process::find_program;
@@ -74,6 +74,12 @@ pub struct LabOptions {
     /// How many ports each adapter has
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=i64::from(MAX_PORTS)))]
     pub ports: u8,
+    /// Make the ports `ethernet` or `infiniband`; a list gives each port its own [default: ethernet]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub link_layer: Vec<LinkLayer>,
+    /// Manage InfiniBand with the `builtin` subnet manager, or an `external` one in a guest [default: builtin]
+    #[arg(long, value_name = "NAME")]
+    pub sm: Option<SubnetManager>,
     /// How many processors each guest has
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..))]
     pub cpus: u8,
@@ -135,6 +141,17 @@ pub struct LabOptions {
     pub verbose: bool,
     #[command(flatten)]
     pub image: ImageOptions,
+}
+
+impl LabOptions {
+    /// How many ports of all guests `--link-layer` makes InfiniBand ports.
+    pub fn infiniband_ports(&self) -> usize {
+        let link_layers = self.link_layer.iter().cycle().take(self.ports.into());
+        let of_one = link_layers
+            .filter(|&&one| one == LinkLayer::Infiniband)
+            .count();
+        of_one * usize::from(self.devices) * usize::from(self.guests)
+    }
 }
 
 /// Which QEMU to use.

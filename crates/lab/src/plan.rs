@@ -6,6 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
+use vrdma_control::{DEFAULT_SWITCH_PORTS, port_count};
 
 use crate::accel;
 use crate::artifacts::Artifacts;
@@ -38,6 +39,9 @@ impl Plan {
         let dir = LabDir::named(&name)?;
         dir.check_socket_paths(&guest_name(options.guests - 1))?;
         dir.ensure_free()?;
+        let ports = Some(options.ports).filter(|&ports| ports > 1);
+        let ports = port_count(ports, options.link_layer.len()).map_err(Error::LinkLayers)?;
+        options.ports = ports.unwrap_or(1);
         crate::control::check(&options)?;
         options.qemu.path = options.qemu.find()?;
         options.share = share_folder(&options.share)?;
@@ -117,6 +121,13 @@ impl Plan {
         if let Some(profile) = self.options.profile {
             words.extend(["--profile".into(), profile.to_string()]);
         }
+        let link_layers = self.options.link_layer.iter();
+        words.extend(link_layers.map(|link_layer| format!("--link-layer={link_layer}")));
+        words.extend(self.options.sm.map(|sm| format!("--sm={sm}")));
+        let cables = self.options.infiniband_ports();
+        words.extend(
+            (cables > DEFAULT_SWITCH_PORTS.into()).then(|| format!("--switch-ports={cables}")),
+        );
         words.extend(self.options.serve_arg.iter().cloned());
         words
     }

@@ -70,6 +70,7 @@ impl Call<'_> {
             limits = &DEFAULT_LIMITS;
         }
         let port = self.hca.check_port(request.port)?;
+        (self.hca.port(port)).require_ethernet("a flow on an InfiniBand port")?;
         let qp = self.find::<Qp>(request.qp)?;
         let objects = &mut self.hca.objects;
         if objects.qps[qp].kind != QpType::RawPacket {

@@ -3,10 +3,11 @@
 use std::hash::{BuildHasher, RandomState};
 
 use vrdma_abi::{
-    ABI_VERSION, ABI_VERSION_MIN, CONTEXT_PRIVILEGED, CONTEXT_REPORTS_GIDS, CONTEXT_RXE_RINGS,
-    Command, Counters, CreateContext, Created, DeviceInfo, Hello, LINK_LAYER_ETHERNET, MAGIC,
-    MAX_FRAME_MTU, NO_VLAN, PORT_PROMISCUOUS, PORT_UP, Pong, PortInfo, PortNumber, Refusal,
-    RefusedField, RefusedVerb, SetGid, SetPort,
+    ABI_VERSION, ABI_VERSION_INFINIBAND, ABI_VERSION_MIN, CONTEXT_PRIVILEGED, CONTEXT_REPORTS_GIDS,
+    CONTEXT_RXE_RINGS, Command, Counters, CreateContext, Created, DeviceInfo, GUID_TABLE_LEN,
+    Hello, LINK_LAYER_ETHERNET, LINK_LAYER_INFINIBAND, MAGIC, MAX_FRAME_MTU, NO_VLAN,
+    PORT_PROMISCUOUS, PORT_UP, Pong, PortInfo, PortNumber, Refusal, RefusedField, RefusedVerb,
+    SetGid, SetPort,
 };
 use zerocopy::FromBytes;
 
@@ -22,8 +23,13 @@ const MAX_VLAN_ID: u16 = 4095;
 impl Call<'_> {
     /// A newer driver may send more than we know, so the rest of `body` is ignored.
     pub(super) fn hello(&mut self, body: &[u8]) -> Result<(), Cause> {
+        let has_infiniband = self.config.ports.iter().any(|port| port.subnet.is_some());
         let mut info = DeviceInfo {
-            min_version: ABI_VERSION_MIN,
+            min_version: if has_infiniband {
+                ABI_VERSION_INFINIBAND
+            } else {
+                ABI_VERSION_MIN
+            },
             max_version: ABI_VERSION,
             ..Default::default()
         };
@@ -36,10 +42,14 @@ impl Call<'_> {
         if info.version < min.max(ABI_VERSION_MIN) {
             return Err(Cause::Version { min, max });
         }
+        if info.version < info.min_version {
+            return Err(Cause::DriverLacksInfiniband);
+        }
         // Random, so that no driver of an earlier session or daemon passes for this one.
         info.session = u32::try_from(RandomState::new().hash_one(0) >> 32).unwrap_or(0) | 1;
         self.hca.reset(Some(info.session));
         self.switch.forget(self.device);
+        device::publish(self.switch, self.hca);
         let config = self.config;
         info.ports = u8::try_from(config.ports.len()).unwrap_or(u8::MAX);
         (info.guid, info.capabilities, info.limits) =
@@ -69,11 +79,19 @@ impl Call<'_> {
     pub(super) fn query_port(&self, request: &PortNumber) -> Result<PortInfo, Cause> {
         let port = self.port_number(request)?;
         let config = &self.config.ports[usize::from(port) - 1];
+        let (link_layer, protocols, gid_table_len) = match config.subnet {
+            Some(_) => (
+                LINK_LAYER_INFINIBAND,
+                0,
+                GUID_TABLE_LEN.try_into().unwrap_or(0),
+            ),
+            None => (LINK_LAYER_ETHERNET, config.protocols, GID_TABLE_LEN),
+        };
         Ok(PortInfo {
             mac: config.mac,
-            link_layer: LINK_LAYER_ETHERNET,
-            protocols: config.protocols,
-            gid_table_len: GID_TABLE_LEN,
+            link_layer,
+            protocols,
+            gid_table_len,
             link_up: self.hca.port(port).link_up.into(),
             ..Default::default()
         })
@@ -93,10 +111,12 @@ impl Call<'_> {
         let mac = unicast(request.mac)?;
         let number = self.hca.check_port(request.port)?;
         let port = self.hca.port_mut(number);
+        port.require_ethernet("an interface on an InfiniBand port")?;
         let was_up = std::mem::replace(&mut port.up, request.flags & PORT_UP != 0);
         port.promiscuous = request.flags & PORT_PROMISCUOUS != 0;
         (port.mac, port.frame_mtu, port.rdma_mtu) = (mac, request.mtu, rdma_mtu);
         if was_up && !port.up {
+            port.link_downs = port.link_downs.wrapping_add(port.link_up.into());
             link_state::migrate_from(self.hca, number);
         }
         device::publish(self.switch, self.hca);
@@ -106,6 +126,7 @@ impl Call<'_> {
     pub(super) fn set_gid(&mut self, request: &SetGid) -> Result<(), Cause> {
         check_reserved(&request.reserved)?;
         let port = self.hca.check_port(request.port)?;
+        (self.hca.port(port)).require_ethernet("setting an InfiniBand port's GIDs")?;
         Cause::check_limit("the GID table", request.index, GID_TABLE_LEN - 1)?;
         let entry = match request.protocol {
             0 => None,

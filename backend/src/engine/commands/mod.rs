@@ -4,6 +4,7 @@
 
 mod attachments;
 mod device;
+mod infiniband;
 mod memory;
 mod modify_qp;
 mod program;
@@ -66,7 +67,9 @@ pub fn run(
     if let Err(cause) = result {
         // Programs probe for limits, so most refusals are no news.
         let level = match cause {
-            Cause::Version { .. } | Cause::Unmapped(_) => log::Level::Error,
+            Cause::Version { .. } | Cause::DriverLacksInfiniband | Cause::Unmapped(_) => {
+                log::Level::Error
+            }
             _ => log::Level::Debug,
         };
         log::log!(level, "{}: {cause}", config.name);
@@ -293,6 +296,9 @@ impl Call<'_> {
             Command::Goodbye => check_reserved(&parse::<vrdma_abi::Goodbye>(body)?.reserved),
             Command::QueryPort => replying!(self.query_port(&parse(body)?)),
             Command::SetPort => self.set_port(&parse(body)?),
+            Command::SetInfiniband => self.set_infiniband(&parse(body)?),
+            Command::QueryInfiniband => replying!(self.query_infiniband(&parse(body)?)),
+            Command::ProcessMad => replying!(self.process_mad(&parse(body)?)),
             Command::SetGid => self.set_gid(&parse(body)?),
             Command::QueryCounters => replying!(self.query_counters(&parse(body)?)),
             Command::CreateContext => replying!(self.create_context(&parse(body)?)),

@@ -2,13 +2,14 @@
 
 use vrdma_abi::{
     Address, CAP_PATH_MIGRATION, EventKind, MULTICAST_QP_NUM, MigrationState, ModifyQp,
-    QpAttributes, QpState,
+    PATH_GLOBAL, QpAttributes, QpState, QpType,
 };
 
 use super::{Call, check_reserved};
 use crate::engine::objects::{Hca, Qp, check_transition, completion, link_state};
 use crate::engine::queue::WorkRing;
 use crate::engine::types::{Access, Cause, Mtu, Psn, QpAttrMask as Mask, QpHandle};
+use crate::engine::wire::path_of;
 
 const TIMER_BITS: u8 = 0x1f;
 const RETRY_BITS: u8 = 0x7;
@@ -51,6 +52,10 @@ impl Call<'_> {
             return Err(Cause::Transition { from, to });
         }
         let attributes = self.merge(qp.attributes, request)?;
+        if qp.kind == QpType::RawPacket && attributes.port != 0 {
+            let port = self.hca.port(attributes.port);
+            port.require_ethernet("a raw packet QP on an InfiniBand port")?;
+        }
         let migration = has(Mask::PATH_MIG_STATE).then(|| migration(qp, &attributes, new));
         let migration = migration.transpose()?;
 
@@ -110,9 +115,6 @@ impl Call<'_> {
             Mask::RNR_RETRY => "rnr_retry" rnr_retry & RETRY_BITS;
             Mask::ACCESS_FLAGS => "qp_access_flags" access & access;
         }
-        if has(Mask::PKEY_INDEX) {
-            Cause::check_limit("pkey_index", new.pkey_index, 0u16)?;
-        }
         if has(Mask::MAX_QP_RD_ATOMIC) {
             let least = behavior.round_rd_atomic.into();
             merged.max_rd_atomic = self.depth("max_rd_atomic", new.max_rd_atomic.max(least))?;
@@ -127,12 +129,20 @@ impl Call<'_> {
         if has(Mask::PORT) {
             merged.port = self.hca.check_port(new.port)?;
         }
+        if has(Mask::PKEY_INDEX) {
+            merged.pkey_index = new.pkey_index;
+        }
+        if merged.port != 0 {
+            (self.hca.port(merged.port)).check_pkey_index("pkey_index", merged.pkey_index)?;
+        }
         if has(Mask::AV) {
             merged.address = self.check_path(new.address)?;
         }
         if has(Mask::ALT_PATH) {
             self.hca.require(CAP_PATH_MIGRATION, "an alternate path")?;
             merged.alt_address = self.check_path(new.alt_address)?;
+            let port = self.hca.port(new.alt_address.port);
+            merged.alt_pkey_index = port.check_pkey_index("alt_pkey_index", new.alt_pkey_index)?;
         }
         if ![0, merged.port].contains(&merged.address.port) {
             return Err(Cause::value(
@@ -156,6 +166,9 @@ impl Call<'_> {
 
     fn check_path(&self, address: Address) -> Result<Address, Cause> {
         let port = self.hca.port(self.hca.check_port(address.port)?);
+        if port.infiniband.is_some() && path_of(&address).source_path_bits & PATH_GLOBAL == 0 {
+            return Ok(address);
+        }
         port.gid(address.sgid_index).map(|_| address)
     }
 

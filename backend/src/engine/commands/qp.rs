@@ -1,8 +1,8 @@
 //! Commands that make and destroy queue pairs.
 
 use vrdma_abi::{
-    CAP_TSO, CreateQp, Created, Limits, MAX_PORTS, QP_BLOCK_MULTICAST_LOOPBACK, QP_SIGNAL_ALL,
-    QpType, RingLayout, SendLimits,
+    CAP_TSO, CreateQp, Created, Limits, MAX_PORTS, QP_BLOCK_MULTICAST_LOOPBACK, QP_INTERFACE,
+    QP_SIGNAL_ALL, QpType, RingLayout, SendLimits,
 };
 
 use super::{Call, check_flags, check_reserved, check_unused, created};
@@ -10,7 +10,7 @@ use crate::engine::objects::{Cq, Doorbell, Pd, Qp, RecvSource, SendQueue, Srq};
 use crate::engine::queue::{Buffer, RingFormat};
 use crate::engine::types::{Cause, DEFAULT_LIMITS, QpNum, check_room};
 
-/// QP 1 and an interface for each port.
+/// For each port QP 1, and QP 0 or an interface.
 const MAX_DRIVER_QPS: u32 = 2 * MAX_PORTS as u32;
 
 fn is_absent(ring: &RingLayout) -> bool {
@@ -39,7 +39,13 @@ fn check_sizes(request: &CreateQp, limits: &Limits, format: RingFormat) -> Resul
 impl Call<'_> {
     pub(super) fn create_qp(&mut self, request: &CreateQp) -> Result<Created, Cause> {
         check_reserved(&request.reserved)?;
-        check_flags(request.flags, QP_SIGNAL_ALL | QP_BLOCK_MULTICAST_LOOPBACK)?;
+        check_flags(
+            request.flags,
+            QP_SIGNAL_ALL | QP_BLOCK_MULTICAST_LOOPBACK | QP_INTERFACE,
+        )?;
+        if request.flags & QP_INTERFACE != 0 {
+            self.require_privilege("an interface's QP")?;
+        }
         let kind = QpType::from_repr(request.qp_type).ok_or(Cause::Unsupported("this QP type"))?;
         let mut qp = Qp::new(self.context, kind, request, self.context()?.privileged);
         self.check_qp_allowed(request, kind, qp.for_driver)?;
@@ -50,10 +56,10 @@ impl Call<'_> {
         }
         let objects = &mut self.hca.objects;
         let handle = objects.qps.insert_with(|handle| {
-            qp.number = if kind == QpType::Gsi {
-                QpNum::GSI
-            } else {
-                QpNum(handle.raw())
+            qp.number = match kind {
+                QpType::Smi => QpNum::SMI,
+                QpType::Gsi => QpNum::GSI,
+                _ => QpNum(handle.raw()),
             };
             qp.doorbell = objects.contexts[self.context].add_doorbell(Doorbell::Qp(handle));
             qp
@@ -64,8 +70,8 @@ impl Call<'_> {
             ..created(handle)
         };
         objects.count_qp_references(handle, 1);
-        if kind == QpType::Gsi {
-            self.hca.port_mut(request.port).gsi = Some(handle);
+        if kind.is_management() {
+            self.hca.port_mut(request.port).management[kind as usize] = Some(handle);
         }
         Ok(reply)
     }
@@ -84,10 +90,14 @@ impl Call<'_> {
             return Err(Cause::Unsupported("this QP type"));
         }
         match kind {
-            QpType::Gsi => {
-                self.require_privilege("QP 1")?;
-                if hca.port(hca.check_port(request.port)?).gsi.is_some() {
-                    return Err(Cause::InUse("port's QP 1"));
+            QpType::Smi | QpType::Gsi => {
+                self.require_privilege(["QP 0", "QP 1"][kind as usize])?;
+                let port = hca.port(hca.check_port(request.port)?);
+                if kind == QpType::Smi && port.infiniband.is_none() {
+                    return Err(Cause::Unsupported("QP 0 on an Ethernet port"));
+                }
+                if port.management[kind as usize].is_some() {
+                    return Err(Cause::InUse(["port's QP 0", "port's QP 1"][kind as usize]));
                 }
             }
             _ if request.port != 0 => return Err(Cause::value("the port", request.port)),
@@ -163,8 +173,13 @@ impl Call<'_> {
         objects.contexts[self.context].remove_doorbell(qp.doorbell);
         objects.count_qp_references(handle, -1);
         objects.qps.remove(handle);
-        for port in &mut self.hca.ports {
-            port.gsi.take_if(|gsi| *gsi == handle);
+        for place in self
+            .hca
+            .ports
+            .iter_mut()
+            .flat_map(|port| &mut port.management)
+        {
+            place.take_if(|qp| *qp == handle);
         }
         Ok(())
     }

@@ -5,29 +5,25 @@
 
 mod mailbox;
 mod peers;
+mod publish;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 
 pub use mailbox::Mailbox;
 pub use peers::{Contended, Peers};
+pub use publish::{manage, publish};
 
+use super::agents::Notify;
 use super::fabric;
-use super::objects::Hca;
+use super::objects::{Hca, infiniband};
 use super::types::{DeviceConfig, DeviceId};
 
 pub type Switch = fabric::Switch<Arc<Device>>;
 pub type Topology = fabric::Topology<Arc<Device>>;
 pub type Endpoint = fabric::Endpoint<Arc<Device>>;
-
-/// Tells the switch what has changed about an adapter's ports.
-pub fn publish(switch: &Switch, hca: &Hca) {
-    for port in &hca.ports {
-        switch.assign(port.origin.1, port.addresses());
-    }
-}
 
 pub struct Device {
     pub id: DeviceId,
@@ -36,6 +32,8 @@ pub struct Device {
     mailbox: Option<Arc<Mailbox<Arc<Self>>>>,
     /// Whoever holds the lock is waiting for another device's.
     waiting: AtomicBool,
+    /// A subnet has something for one of its ports.
+    has_news: AtomicBool,
     hca: Mutex<Hca>,
 }
 
@@ -46,6 +44,7 @@ impl Device {
             config: Arc::clone(&hca.config),
             mailbox,
             waiting: AtomicBool::new(false),
+            has_news: AtomicBool::new(false),
             hca: Mutex::new(hca),
         }
     }
@@ -60,6 +59,14 @@ impl Device {
         self.hca.try_lock()
     }
 
+    /// Whoever has locked the device for work calls this first.
+    #[inline]
+    pub fn take_news(&self, hca: &mut Hca) {
+        if self.has_news.load(Ordering::Acquire) && self.has_news.swap(false, Ordering::AcqRel) {
+            infiniband::take_news(hca);
+        }
+    }
+
     /// Every thread but the device's worker calls this before it unlocks the device, so that work
     /// which it has left there gets done.
     #[inline]
@@ -70,6 +77,15 @@ impl Device {
             && hca.schedule.needs_worker()
         {
             hca.schedule.with_worker = true;
+            mailbox.post(Arc::clone(self));
+        }
+    }
+}
+
+impl Notify for Arc<Device> {
+    fn notify(&self) {
+        if let (false, Some(mailbox)) = (self.has_news.swap(true, Ordering::AcqRel), &self.mailbox)
+        {
             mailbox.post(Arc::clone(self));
         }
     }

@@ -78,10 +78,11 @@ impl<'t> Peers<'t> {
 
     fn lock(&mut self, target: &'t Arc<Device>) -> Result<(), Contended> {
         self.release();
-        let hca = match target.try_lock() {
+        let mut hca = match target.try_lock() {
             Some(hca) => hca,
             None => self.wait_for(target)?,
         };
+        target.take_news(&mut hca);
         self.locked = Some((target, hca));
         Ok(())
     }

@@ -9,7 +9,7 @@ use vrdma_abi::{
     WcStatus, WrOpcode,
 };
 
-use crate::engine::types::{Cause, DeviceConfig, Gid, GidEntry, Mac, QpNum};
+use crate::engine::types::{Cause, DeviceConfig, Gid, GidEntry, Lid, Mac, QpNum};
 
 /// The entries of each category.
 const CAPACITY: usize = 64;
@@ -23,6 +23,8 @@ pub struct Peer {
     pub owner: Option<(Arc<DeviceConfig>, u8)>,
     pub qp: QpNum,
     pub gid: Gid,
+    /// On InfiniBand.
+    pub lid: Option<Lid>,
 }
 
 impl Peer {
@@ -36,6 +38,7 @@ impl Peer {
             port: self.owner.as_ref().map(|owner| owner.1),
             qp: self.qp.0,
             gid: self.gid.to_string(),
+            lid: self.lid.map(|lid| lid.0),
         }
     }
 }
@@ -58,7 +61,7 @@ pub struct RequestSummary {
 
 impl RequestSummary {
     fn key(&self) -> impl PartialEq {
-        let peer = self.peer.as_ref().map(|peer| (peer.qp, peer.gid));
+        let peer = self.peer.as_ref().map(|peer| (peer.qp, peer.gid, peer.lid));
         (self.qp, self.opcode, peer)
     }
 }
@@ -143,6 +146,10 @@ pub enum Incident {
     /// A program with connected QPs has changed its state.
     Program(Program, Connections),
     Rejected(ConnectionRequest),
+    /// A port's query to its subnet administrator got no answer, or no path.
+    Query(u8),
+    /// A rule has had the built-in manager do this, for a port.
+    Manager(u8, &'static str),
     /// The guest has gone under its driver: if `died`, without stopping the device first.
     Disconnected {
         died: bool,
@@ -181,9 +188,12 @@ impl Incident {
             Self::Refused(_) => 2,
             Self::ReceiveFailed(..) | Self::QpFailed(..) => 3,
             Self::Lost(..) => 4,
-            Self::LinkDown(_) | Self::DeviceFailed(_) | Self::Disconnected { .. } => 5,
+            Self::LinkDown(_)
+            | Self::Manager(..)
+            | Self::DeviceFailed(_)
+            | Self::Disconnected { .. } => 5,
             Self::Reported(_) => 6,
-            Self::Rejected(_) => 7,
+            Self::Rejected(_) | Self::Query(_) => 7,
             Self::Program(..) => 8 + usize::from(self.clean_exit().is_some()),
         }
     }
@@ -202,7 +212,7 @@ impl Incident {
             (Self::Lost(a, x), Self::Lost(b, y)) => {
                 a == b && std::mem::discriminant(x) == std::mem::discriminant(y)
             }
-            (Self::LinkDown(a), Self::LinkDown(b)) => a == b,
+            (Self::LinkDown(a), Self::LinkDown(b)) | (Self::Query(a), Self::Query(b)) => a == b,
             (Self::DeviceFailed(a), Self::DeviceFailed(b)) => a == b,
             (Self::Rejected(a), Self::Rejected(b)) => {
                 (a.service_id, a.peer.gid) == (b.service_id, b.peer.gid)

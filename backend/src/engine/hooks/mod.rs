@@ -72,7 +72,7 @@ impl Hooks {
     }
 
     /// Lets each rule count a request, and notes what those that fire want. A retry counts only for
-    /// the rules that cause retries. `strike` gets the rules that act on the link or the device.
+    /// the rules that cause retries. `strike` gets the rules whose action is an event.
     pub fn apply_rules(
         &self,
         (wr, progress, injection): (&SendWr, &mut Progress, &mut Injection),
@@ -100,7 +100,9 @@ impl Hooks {
                 Action::Rate(_) => _ = injection.rate.get_or_insert(rule.id),
                 Action::Duplicate => injection.duplicate = true,
                 Action::Corrupt(byte) => injection.corrupt = Some((byte, rule.id)),
-                Action::LinkDown | Action::Fatal => strike(rule),
+                Action::LinkDown | Action::Fatal | Action::LidChange | Action::SmRestart => {
+                    strike(rule)
+                }
                 Action::Errno(_) | Action::Partition => {}
             }
         }
@@ -122,6 +124,27 @@ impl Hooks {
         } else if let (Some(delay), None) = (before, progress.wait_reason()) {
             progress.wait_until(now + delay, now, WaitReason::Chaos);
         }
+    }
+
+    /// How much later than at once a port's query to its administrator is answered, or why it is not.
+    /// `count` tells it from the port's others.
+    pub fn delay_of_query(&self, (guest, port): (&str, u8), count: u32) -> Result<Duration, Cause> {
+        let by_chance = self
+            .chaos
+            .and_then(|chaos| chaos.waits(QpNum::GSI, count)[0]);
+        let rules = self.rules.iter().filter(|rule| {
+            let selector = &rule.selector;
+            selector.op == Some(Op::Sa)
+                && rule.is_for(guest)
+                && selector.port.is_none_or(|own| own == port)
+        });
+        rules.filter(|rule| rule.fires()).try_fold(
+            by_chance.unwrap_or_default(),
+            |longest, rule| match rule.action {
+                Action::Delay(delay) => Ok(longest.max(delay)),
+                _ => Err(Cause::injected(rule.id)),
+            },
+        )
     }
 
     /// Frees a request from the rules that are no longer here, and says whether that ends its wait.

@@ -91,9 +91,9 @@ impl ActiveRule {
         }
     }
 
-    /// Whether its time, which this starts, has yet to end. A link has a timer of its own.
+    /// Whether its time, which this starts, has yet to end. An event has a timer of its own.
     fn lasts(&self) -> bool {
-        let duration = self.duration.filter(|_| self.action != Action::LinkDown);
+        let duration = self.duration.filter(|_| !self.action.is_event());
         duration.is_none_or(|duration| {
             let now = self.clock.now();
             now < *self.end.get_or_init(|| now + duration)

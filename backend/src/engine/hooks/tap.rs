@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use vrdma_control::pcapng::Encoder;
-use vrdma_control::{Selector, Traffic};
+use vrdma_control::{LinkLayer, Selector, Traffic};
 
 /// Beyond this, packets are lost. The reader holds as much again.
 const LOSSY_BYTES: usize = 32 << 20;
@@ -61,10 +61,10 @@ impl Tap {
         !self.lossless || self.buffer.lock().encoder.pending() < LOSSLESS_BYTES
     }
 
-    pub(in crate::engine) fn record(&self, time: Duration, frame: &[u8]) {
+    pub(in crate::engine) fn record(&self, time: Duration, link_layer: LinkLayer, frame: &[u8]) {
         let mut buffer = self.buffer.lock();
         if self.lossless || buffer.encoder.pending() < LOSSY_BYTES {
-            buffer.encoder.packet(time, frame);
+            buffer.encoder.packet(time, link_layer, frame);
         } else {
             buffer.lost += 1;
         }

@@ -1,5 +1,6 @@
 //! What `vrdma status` and `vrdma why` say of a device.
 
+mod infiniband;
 mod portability;
 mod program;
 mod refusal;

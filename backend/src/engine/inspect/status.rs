@@ -3,7 +3,7 @@
 use vrdma_abi::Counter;
 use vrdma_control as report;
 
-use super::program;
+use super::{infiniband, program};
 use crate::engine::device::Topology;
 use crate::engine::objects::{GID_TABLE_LEN, Hca, Port, Qp, RecvSource};
 use crate::engine::path;
@@ -26,12 +26,10 @@ pub fn guest(hca: &Hca) -> report::Guest {
         ("srqs", objects.srqs.len()),
         ("qps", objects.qps.len()),
     ];
-    let guid = hca.config.guid.as_chunks().0.iter();
-    let guid = guid.map(|&pair| format!("{:04x}", u16::from_be_bytes(pair)));
     let ports = hca.ports.iter().zip(&hca.config.ports);
     report::Guest {
         name: hca.config.name.clone(),
-        guid: guid.collect::<Vec<_>>().join(":"),
+        guid: guid(hca.config.guid),
         state: state.into(),
         profile: hca.config.profile,
         objects: counts.map(|(kind, count)| (kind.into(), count)).into(),
@@ -42,12 +40,18 @@ pub fn guest(hca: &Hca) -> report::Guest {
     }
 }
 
+pub(super) fn guid(bytes: [u8; 8]) -> String {
+    let pairs = bytes.as_chunks().0.iter();
+    let pairs = pairs.map(|&pair| format!("{:04x}", u16::from_be_bytes(pair)));
+    pairs.collect::<Vec<_>>().join(":")
+}
+
 pub fn qps(hca: &Hca, topology: &Topology) -> Vec<report::Qp> {
     let describe = |(_, qp): (_, &Qp)| report::Qp {
         qp: qp.number.0,
         transport: qp.kind.to_string(),
         state: qp.state.to_string(),
-        owner: match (qp.for_driver, qp.privileged) {
+        owner: match (qp.for_driver || qp.is_interface(), qp.privileged) {
             (true, _) => "driver".into(),
             (false, true) => "kernel".into(),
             (false, false) => "user".into(),
@@ -120,5 +124,6 @@ fn describe_port(hca: &Hca, port: &Port, fabric: &str) -> report::Port {
         mtu: port.rdma_mtu.bytes(),
         gids: (0..GID_TABLE_LEN).filter_map(gid).collect(),
         counters: (0..).zip(port.counters).filter_map(counter).collect(),
+        infiniband: port.infiniband.as_deref().map(infiniband::describe),
     }
 }

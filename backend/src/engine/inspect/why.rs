@@ -5,7 +5,7 @@ use std::time::Duration;
 use vrdma_abi::{Program, QpState, QpType, WcStatus, WrOpcode};
 use vrdma_control::{Departure, Finding, errno_name, verb_name};
 
-use super::{portability, program, refusal, status};
+use super::{infiniband, portability, program, refusal, status};
 use crate::engine::device::Topology;
 use crate::engine::hooks::{ConnectionRequest, Entry, Incident, Lost, Peer, RequestSummary};
 use crate::engine::objects::{Hca, Qp};
@@ -87,7 +87,10 @@ impl RequestSummary {
 /// Words a cause that lies with `guest`.
 fn locate(cause: Cause, guest: &str) -> String {
     match cause {
-        Cause::Injected { .. } | Cause::NoRoute { .. } | Cause::PathMtu { .. } => cause.to_string(),
+        Cause::Injected { .. }
+        | Cause::NoRoute { .. }
+        | Cause::NoSuchLid(_)
+        | Cause::PathMtu { .. } => cause.to_string(),
         Cause::PeerPaused => format!("{guest} is paused, or its device has failed"),
         Cause::PeerState {
             qp,
@@ -101,6 +104,9 @@ fn locate(cause: Cause, guest: &str) -> String {
         | Cause::QpAccess { .. }
         | Cause::Qkey { .. }
         | Cause::PortDown(_)
+        | Cause::PortNotActive(_)
+        | Cause::Pkey { .. }
+        | Cause::WrongPeerLid { .. }
         | Cause::NoSourceGid { .. }
         | Cause::NoDestinationGid { .. } => format!("{guest} {cause}"),
         _ => format!("{cause} on {guest}"),
@@ -215,6 +221,16 @@ pub fn explain(entry: &Entry, config: &DeviceConfig, now: Duration) -> Finding {
                 format!("{guest} port {port}: the link was taken down{text}"),
             )
         }
+        Incident::Query(port) => {
+            let text =
+                format!("{guest} port {port}: a query to the subnet administrator failed: {cause}");
+            finding("query", None, text)
+        }
+        Incident::Manager(port, deed) => finding(
+            "link",
+            None,
+            format!("{guest} port {port}: the subnet manager {deed}: {cause}"),
+        ),
         Incident::DeviceFailed(why) => finding(
             "failure",
             None,
@@ -247,7 +263,7 @@ pub fn explain(entry: &Entry, config: &DeviceConfig, now: Duration) -> Finding {
     }
 }
 
-/// Explains the requests that are waiting.
+/// Explains the ports and the requests that are waiting.
 pub fn stuck<'a>(
     hca: &'a Hca,
     topology: &'a Topology,
@@ -261,11 +277,13 @@ pub fn stuck<'a>(
             finding,
         ))
     });
-    stuck.map(|finding| Finding {
-        guest: hca.config.name.clone(),
-        count: 1,
-        ..finding
-    })
+    infiniband::stuck_ports(hca)
+        .chain(stuck)
+        .map(|finding| Finding {
+            guest: hca.config.name.clone(),
+            count: 1,
+            ..finding
+        })
 }
 
 fn stuck_request(hca: &Hca, topology: &Topology, qp: &Qp, now: Duration) -> Option<Finding> {

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
-use vrdma_abi::{Counter, EventKind, QpState, WcOpcode, WcQueue, WcStatus};
+use vrdma_abi::{
+    Counter, EventKind, InfinibandSource, PATH_GLOBAL, QpState, WcOpcode, WcQueue, WcStatus,
+};
 
 use super::{Hca, RecvSource, ResponderParts, Srq};
 use crate::engine::hooks::Incident;
 use crate::engine::queue::{RecvRing, SendRing};
 use crate::engine::transport::{Requester, Wqe};
 use crate::engine::types::{Cause, CqHandle, Failure, QpHandle, WorkCompletion};
+use crate::engine::wire::path_of;
 
 /// However many failed QPs wait for another look, a device takes one look in this time.
 const LOOK_SPACING: Duration = Duration::from_micros(100);
@@ -92,7 +95,7 @@ fn fail_send_queue(hca: &mut Hca, handle: QpHandle, wqe: &Wqe, Failure { status,
     let port = qp.port();
     if qp.kind.is_reliable() {
         fail_qp(hca, handle, cause, None);
-    } else if qp.state != QpState::Err && !qp.is_interface() {
+    } else if qp.state != QpState::Err && !(qp.for_driver && qp.is_interface()) {
         (qp.state, qp.failure, qp.draining) = (QpState::Sqe, Some(cause), false);
     }
     hca.port_mut(port).count(Counter::RequesterErrors, 1);
@@ -119,6 +122,16 @@ pub fn complete_receive(hca: &mut Hca, handle: QpHandle, completion: &mut WorkCo
     };
     (completion.queue, completion.cookie) = (queue, cookie);
     (completion.qp_num, completion.port) = (qp.number, qp.port());
+    let port = hca.ports.get(usize::from(qp.port()).wrapping_sub(1));
+    if port.is_some_and(|port| port.infiniband.is_some()) && qp.is_connected() {
+        let (address, path) = (&qp.attributes.address, path_of(&qp.attributes.address));
+        completion.set_source(InfinibandSource {
+            slid: path.dlid,
+            pkey_index: qp.attributes.pkey_index,
+            sl: address.sl,
+            dlid_path_bits: path.source_path_bits & !PATH_GLOBAL,
+        });
+    }
     complete(hca, handle, cq, completion);
 }
 

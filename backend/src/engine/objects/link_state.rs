@@ -5,6 +5,7 @@ use std::time::Duration;
 use vrdma_abi::EventKind;
 use vrdma_control::Action;
 
+use super::infiniband::Upset;
 use super::{Hca, notify};
 use crate::engine::hooks::{ActiveRule, Incident};
 use crate::engine::types::{Cause, QpHandle};
@@ -40,6 +41,8 @@ pub fn set_link(hca: &mut Hca, port: u8, up: bool, rule: Option<&ActiveRule>) {
     };
     log::info!("{}: the link of port {port} is {word}", hca.config.name);
     if !up {
+        let own = hca.port_mut(port);
+        own.link_downs = own.link_downs.wrapping_add(own.up.into());
         let cause = rule.map_or(Cause::PortDown(port), |rule| Cause::injected(rule.id));
         hca.note(Incident::LinkDown(port), cause);
     }
@@ -70,10 +73,29 @@ pub fn restore_links(hca: &mut Hca, now: Duration) {
     }
 }
 
-/// Carries out a rule that takes the port's link down, or fails the device.
+/// Carries out a rule that takes the port's link down, upsets its subnet or fails the device.
 pub fn strike(hca: &mut Hca, rule: &ActiveRule, port: u8) {
     match rule.action {
         Action::LinkDown => set_link(hca, port, false, Some(rule)),
+        Action::LidChange => upset(hca, (rule, port), Upset::ChangeLid),
+        Action::SmRestart => {
+            let silence = rule.duration.unwrap_or_default();
+            upset(hca, (rule, port), Upset::Restart { silence });
+        }
         _ => hca.halt(&Cause::injected(rule.id).to_string()),
+    }
+}
+
+/// Traffic on an Ethernet port upsets the device's first InfiniBand port.
+fn upset(hca: &mut Hca, (rule, port): (&ActiveRule, u8), upset: Upset) {
+    let ports = hca.ports.iter_mut();
+    let ports = ports.filter_map(|one| Some((one.number, one.infiniband.as_deref_mut()?)));
+    if let Some((number, own)) = ports.min_by_key(|&(number, _)| number != port) {
+        own.upset = Some(upset);
+        let deed = match upset {
+            Upset::ChangeLid => "gave it another LID",
+            Upset::Restart { .. } => "restarted",
+        };
+        hca.note(Incident::Manager(number, deed), Cause::injected(rule.id));
     }
 }

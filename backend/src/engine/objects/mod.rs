@@ -6,6 +6,7 @@ mod cq;
 mod events;
 mod flow;
 mod hca;
+pub mod infiniband;
 pub mod link_state;
 pub mod notify;
 mod port;

@@ -1,13 +1,17 @@
 //! One port of a device: its state, GID table and counters.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use vrdma_abi::{COUNTER_SLOTS, Counter};
+use vrdma_abi::{Address, COUNTER_SLOTS, Counter, GUID_TABLE_LEN, PKEY_TABLE_LEN};
 
-use crate::engine::fabric::{Addresses, FabricId};
+use super::infiniband::Infiniband;
+use crate::engine::agents::{Host, LogicalState, PortState, Violations, pma};
+use crate::engine::fabric::{Addresses, FabricId, Target};
 use crate::engine::types::{
-    Cause, FlowHandle, GidEntry, Mac, MessageKind, Mtu, PortConfig, PortId, QpHandle,
+    Cause, FlowHandle, GidEntry, Lid, Mac, MessageKind, Mtu, PortConfig, PortId, QpHandle,
 };
+use crate::engine::wire::path_of;
 
 pub const GID_TABLE_LEN: u16 = 256;
 
@@ -23,7 +27,7 @@ pub struct Port {
     pub number: u8,
     /// Its place on the switch.
     pub origin: (FabricId, PortId),
-    /// The guest's interface is up.
+    /// The guest's interface is up, or a subnet manager has made the port active.
     pub up: bool,
     /// The cable is plugged in. Unlike everything else here, this outlasts a session.
     pub link_up: bool,
@@ -33,10 +37,17 @@ pub struct Port {
     pub mac: Mac,
     pub frame_mtu: u32,
     pub rdma_mtu: Mtu,
-    pub gsi: Option<QpHandle>,
+    /// Its cable outlasts a session too.
+    pub infiniband: Option<Box<Infiniband>>,
+    /// QP 0 and QP 1.
+    pub management: [Option<QpHandle>; 2],
     /// The steering rules, in the order in which they are offered a frame.
     pub flows: Vec<FlowHandle>,
     pub counters: [u64; COUNTER_SLOTS],
+    /// How often an Ethernet port has stopped being active.
+    pub link_downs: u32,
+    /// What the performance agent had counted when that was last cleared.
+    pub cleared: pma::Counts,
     /// How many frames it has been offered.
     frames: u64,
     /// When the addresses that were learned from it would all have been, one for each interval.
@@ -57,7 +68,10 @@ impl Port {
             mac: Mac(config.mac),
             frame_mtu: 0,
             rdma_mtu: Mtu::MIN,
-            gsi: None,
+            infiniband: None,
+            management: [None; 2],
+            link_downs: 0,
+            cleared: pma::Counts::default(),
             flows: Vec::new(),
             counters: [0; COUNTER_SLOTS],
             frames: 0,
@@ -71,8 +85,77 @@ impl Port {
         *self = Self {
             link_up: self.link_up,
             link_returns: self.link_returns,
+            infiniband: self.infiniband.take(),
             ..Self::new(self.origin, config)
         };
+        if let Some(own) = &mut self.infiniband {
+            (own.host, own.mail, own.reregister_at) = (Host::default(), Default::default(), None);
+        }
+    }
+
+    /// Takes over what its subnet says of an InfiniBand port.
+    pub(super) fn adopt(&mut self, state: Arc<PortState>) {
+        let gids = (0..GUID_TABLE_LEN).map(|index| state.gid(index).map(GidEntry::infiniband));
+        self.gids = gids.collect();
+        (self.up, self.rdma_mtu) = (state.state() == LogicalState::Active, state.mtu());
+        if let Some(own) = &mut self.infiniband {
+            (own.lid, own.lmc, own.state) = (state.lid(), state.lmc(), state);
+        }
+    }
+
+    /// Refuses what only an Ethernet port can do.
+    pub fn require_ethernet(&self, what: &'static str) -> Result<(), Cause> {
+        self.infiniband
+            .as_ref()
+            .map_or(Ok(()), |_| Err(Cause::Unsupported(what)))
+    }
+
+    pub fn check_pkey_index(&self, name: &'static str, index: u16) -> Result<u16, Cause> {
+        let entries = self.infiniband.as_ref().map_or(1, |_| PKEY_TABLE_LEN);
+        Cause::check_limit(name, index, entries as u64 - 1).map(|()| index)
+    }
+
+    /// What the switch needs to know of an address vector.
+    #[inline]
+    pub fn target<'a>(&self, address: &'a Address) -> Target<'a> {
+        match (&self.infiniband, Lid(path_of(address).dlid)) {
+            (None, _) => Target::Roce(address),
+            (Some(own), dlid) if own.has_lid(dlid) => Target::Loopback,
+            (Some(_), dlid) => Target::Lid(dlid),
+        }
+    }
+
+    /// Modulo 2^32.
+    pub fn messages_sent(&self) -> u32 {
+        u32::try_from(self.counters[Counter::TxMessages as usize] % (1 << 32)).unwrap_or(0)
+    }
+
+    /// What its performance agent counts. As on adapters, that leaves Ethernet frames out.
+    pub fn performance(&self) -> pma::Counts {
+        use Counter::{
+            RxBytes, RxFrameBytes, RxFrames, RxPackets, TxBytes, TxFrameBytes, TxFrames, TxPackets,
+        };
+        let own = self.infiniband.as_ref();
+        let value = |counter: Counter| self.counters[counter as usize];
+        let sum = |(rdma, ip)| value(rdma).wrapping_add(own.map_or(0, |_| value(ip)));
+        pma::Counts::new(
+            own.map_or(self.link_downs, |own| own.state.link_downs)
+                .into(),
+            value(Counter::TxNoRoute),
+            [(TxBytes, TxFrameBytes), (TxPackets, TxFrames)].map(sum),
+            [(RxBytes, RxFrameBytes), (RxPackets, RxFrames)].map(sum),
+        )
+    }
+
+    /// Counts frames, or the messages of IPoIB.
+    #[inline]
+    pub fn count_frames(&mut self, enters: bool, frames: u32, bytes: u32) {
+        let counters = match enters {
+            true => (Counter::RxFrames, Counter::RxFrameBytes),
+            false => (Counter::TxFrames, Counter::TxFrameBytes),
+        };
+        self.count(counters.0, frames);
+        self.count(counters.1, bytes);
     }
 
     #[inline]
@@ -118,8 +201,14 @@ impl Port {
             Cause::NoDestinationGid { .. } => Counter::RxNoGid,
             Cause::NoReceive(_) => Counter::RxNoBuffer,
             Cause::Qkey { .. } => Counter::RxBadQkey,
+            Cause::Pkey { .. } => Counter::RxBadPkey,
             _ => Counter::RxDropped,
         };
+        match (&self.infiniband, counter) {
+            (Some(own), Counter::RxBadPkey) => Violations::count(&own.violations.pkey),
+            (Some(own), Counter::RxBadQkey) => Violations::count(&own.violations.qkey),
+            _ => {}
+        }
         self.count(counter, 1);
         cause
     }
@@ -138,9 +227,17 @@ impl Port {
     #[inline]
     pub fn check_active(&self) -> Result<(), Cause> {
         if !(self.up && self.link_up) {
-            return Err(Cause::PortDown(self.number));
+            return Err(self.why_inactive());
         }
         Ok(())
+    }
+
+    #[cold]
+    fn why_inactive(&self) -> Cause {
+        match self.infiniband.as_ref().is_some_and(|own| own.has_link()) {
+            true => Cause::PortNotActive(self.number),
+            false => Cause::PortDown(self.number),
+        }
     }
 
     /// Checks that an RDMA packet with `length` bytes of payload can pass.

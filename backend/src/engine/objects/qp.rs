@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use vrdma_abi::{CreateQp, MigrationState, QP_SIGNAL_ALL, QpAttributes, QpState, QpType};
+use vrdma_abi::{
+    CreateQp, MigrationState, QP_INTERFACE, QP_SIGNAL_ALL, QpAttributes, QpState, QpType,
+};
 
 use crate::engine::queue::{AnyRecvRing, AnySendRing, WorkRing};
 use crate::engine::transport::{Requester, Responder, Source, WqePool};
@@ -36,7 +38,7 @@ pub struct Qp {
     pub doorbell: u32,
     /// The rules and groups that it is attached to.
     pub users: u32,
-    /// It is QP 1 or a port's interface. The guest needs those whatever arrives, so a bad packet
+    /// It is QP 0, QP 1 or an Ethernet port's interface. The guest needs those whatever arrives, so a bad packet
     /// doesn't stop them.
     pub for_driver: bool,
     pub privileged: bool,
@@ -80,7 +82,7 @@ impl Qp {
             cookie: request.cookie,
             doorbell: 0,
             users: 0,
-            for_driver: privileged && matches!(kind, QpType::Gsi | QpType::RawPacket),
+            for_driver: privileged && (kind.is_management() || kind == QpType::RawPacket),
             privileged,
             pd: None,
             send: None,
@@ -133,8 +135,9 @@ impl Qp {
     }
 
     /// Whether it carries a port's network interface.
+    #[inline]
     pub fn is_interface(&self) -> bool {
-        self.for_driver && self.kind == QpType::RawPacket
+        (self.for_driver && self.kind == QpType::RawPacket) || self.flags & QP_INTERFACE != 0
     }
 
     #[inline]
@@ -173,6 +176,7 @@ impl Qp {
         attributes.address = attributes.alt_address;
         attributes.port = attributes.alt_address.port;
         attributes.timeout = attributes.alt_timeout;
+        attributes.pkey_index = std::mem::take(&mut attributes.alt_pkey_index);
         attributes.migration_state = MigrationState::Migrated as u8;
         attributes.alt_address = Default::default();
         self.migrated = true;
@@ -187,7 +191,7 @@ impl Qp {
         if let RecvSource::Own(ring, _) = &mut self.source {
             ring.reset();
         }
-        let port = if self.kind == QpType::Gsi {
+        let port = if self.kind.is_management() {
             self.port()
         } else {
             0

@@ -47,7 +47,7 @@ fn attributes_of(kind: QpType) -> Mask {
     let connected = any | PLACE | Mask::ACCESS_FLAGS | PEER | Mask::SQ_PSN | MIGRATION;
     match kind {
         QpType::RawPacket => any | Mask::PORT,
-        QpType::Gsi => any | Mask::PKEY_INDEX | Mask::QKEY | Mask::SQ_PSN,
+        QpType::Smi | QpType::Gsi => any | Mask::PKEY_INDEX | Mask::QKEY | Mask::SQ_PSN,
         QpType::Ud => any | PLACE | Mask::QKEY | Mask::SQ_PSN,
         QpType::Uc => connected,
         QpType::Rc => connected | REQUESTER | RESPONDER,

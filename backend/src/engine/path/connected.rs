@@ -4,6 +4,7 @@ use vrdma_abi::WcStatus;
 
 use super::receive::{self, Unserved};
 use super::sender::{Connection, Sender, Stop};
+use crate::engine::fabric::Destination;
 use crate::engine::objects::Hca;
 use crate::engine::transport::{Progress, Refusal, Segment};
 use crate::engine::types::{Cause, Failure, Fault, Gid, Mac, MessageKind, QpHandle, QpNum};
@@ -21,9 +22,14 @@ struct Arrival<'a> {
 #[inline]
 pub fn connect<'t>(sender: &mut Sender<'_, 't>) -> Result<Connection<'t>, Cause> {
     let address = &sender.qp().attributes.address;
-    let (header, endpoint) = sender.route(address)?;
-    let (gid, mac) = (Gid(address.dgid), Mac(address.dmac));
-    let endpoint = endpoint.ok_or(Cause::NoRoute { gid, mac })?;
+    let (header, destination) = sender.route(address)?;
+    let Destination::Port(endpoint, _) = destination else {
+        let (gid, mac) = (Gid(address.dgid), Mac(address.dmac));
+        let local = header
+            .local
+            .map(|local| Cause::value("a connection's dlid", local.dlid.0));
+        return Err(local.unwrap_or(Cause::NoRoute { gid, mac }));
+    };
     sender.announce(header.source.mac);
     Ok(Connection {
         header,

@@ -1,23 +1,28 @@
 //! Carries an unreliable datagram to one QP, or to a multicast group.
 
-use vrdma_abi::{GRH_BYTES, MULTICAST_QP_NUM, NO_VLAN, QP_BLOCK_MULTICAST_LOOPBACK, QpType};
+use vrdma_abi::{
+    GRH_BYTES, InfinibandSource, MAD_BYTES, MULTICAST_QP_NUM, NO_VLAN, QP_BLOCK_MULTICAST_LOOPBACK,
+    QpType,
+};
 
 use super::flood::flood;
 use super::sender::{Sender, Stop};
-use super::{receive, report};
+use super::{management, receive, report};
+use crate::engine::device::Endpoint;
+use crate::engine::fabric::Destination;
 use crate::engine::hooks::{Incident, Lost};
 use crate::engine::objects::Hca;
 use crate::engine::transport::receive_completion;
 use crate::engine::types::{
     Cause, Handle, MessageKind, PortId, QpHandle, QpNum, SendWr, WcFlags, WorkCompletion,
 };
-use crate::engine::wire::{Extension, NetworkHeader, Packet, Response, cm, roce};
+use crate::engine::wire::{Extension, NetworkHeader, Packet, Response, cm, encoder};
 use crate::memory::{MemoryError, Payload, Span};
 
-struct Datagram<'a> {
-    header: NetworkHeader,
-    packet: &'a Packet,
-    payload: Payload<'a>,
+pub struct Datagram<'a> {
+    pub header: NetworkHeader,
+    pub packet: &'a Packet,
+    pub payload: Payload<'a>,
 }
 
 impl Datagram<'_> {
@@ -25,7 +30,7 @@ impl Datagram<'_> {
         let Packet {
             dest_qp, length, ..
         } = *self.packet;
-        if (from, dest_qp, length) != (QpType::Gsi, QpNum::GSI, cm::MAD_BYTES) {
+        if (from, dest_qp, length as usize) != (QpType::Gsi, QpNum::GSI, MAD_BYTES) {
             return None;
         }
         let mut mad = Vec::new();
@@ -43,17 +48,22 @@ pub fn transmit(
     request: (&SendWr, &mut Option<PortId>),
     (packet, payload): (&Packet, Payload<'_>),
 ) -> Result<Response, Stop> {
-    let (header, endpoint) = match sender.route(&request.0.address) {
+    let (header, destination) = match sender.route(&request.0.address) {
         Ok(route) => route,
         Err(cause) => return Ok(Response::None(sender.count_unroutable(cause))),
     };
     sender.announce(header.source.mac);
+    let for_switch = matches!(destination, Destination::Switch);
+    if let Some(response) = management::intercept(sender, (&header, for_switch), (packet, payload))?
+    {
+        return Ok(response);
+    }
     let datagram = Datagram {
         header,
         packet,
         payload,
     };
-    if let Some(endpoint) = endpoint {
+    if let Destination::Port(endpoint, _) = destination {
         let cm = datagram.cm_message(sender.qp().kind);
         if let Some(message) = cm {
             let qp = (&mut *sender.hca, sender.turn.peers.topology, sender.handle);
@@ -70,19 +80,36 @@ pub fn transmit(
         let cause = Cause::value("a multicast datagram's QP number", packet.dest_qp.0);
         return Ok(Response::None(sender.count_unroutable(cause)));
     }
+    if !header.is_global() {
+        let cause = Cause::Malformed("multicast datagram: it has no GRH");
+        return Ok(Response::None(sender.count_unroutable(cause)));
+    }
     let blocks = sender.qp().flags & QP_BLOCK_MULTICAST_LOOPBACK != 0;
     let ((_, origin), handle) = (sender.hca.port(sender.port).origin, sender.handle);
-    flood(sender, request, |receiver, endpoint, spans| {
+    let topology = sender.turn.peers.topology;
+    let reaches = |port: &Endpoint| {
+        port.id == origin
+            || header
+                .local
+                .is_none_or(|local| topology.floods(local.dlid, port))
+    };
+    flood(sender, request, reaches, |receiver, endpoint, spans| {
         let except = (blocks && endpoint.id.device == origin.device).then_some(handle);
         multicast(receiver, endpoint.id.port, &datagram, except, spans)
     })?;
     Ok(Response::Ack)
 }
 
-fn unicast(hca: &mut Hca, port: u8, datagram: &Datagram<'_>, spans: &mut Vec<Span>) -> Delivery {
+pub fn unicast(
+    hca: &mut Hca,
+    port: u8,
+    datagram: &Datagram<'_>,
+    spans: &mut Vec<Span>,
+) -> Delivery {
     let qp = datagram.packet.dest_qp;
     let handle = match qp {
-        QpNum::GSI => hca.port(port).gsi,
+        QpNum::SMI if datagram.packet.transport == QpType::Smi => hca.port(port).management[0],
+        QpNum::GSI => hca.port(port).management[1],
         QpNum(number) => Some(Handle::from_raw(number)).filter(|&handle| {
             let qp = hca.objects.qps.get(handle);
             // A QP in RESET has no port yet.
@@ -133,13 +160,18 @@ fn deliver(
     let Extension::Datagram { qkey, src_qp } = packet.extension else {
         unreachable!("a datagram has its extended header");
     };
+    // Returns the QP, and the index of the P_Key.
     let accept = || {
+        if packet.transport == QpType::Smi {
+            return Ok((handle?, 0));
+        }
         receive::check_port(hca, port, packet.length)?;
-        receive::check_gid(hca, port, header)?;
+        receive::check_address(hca, port, header)?;
         let qp = &hca.objects.qps[handle?];
         qp.check_receiving()?;
+        let pkey_index = receive::check_pkey(hca, (port, qp), header)?;
         match qp.attributes.qkey {
-            expected if expected == qkey => handle,
+            expected if expected == qkey => Ok((handle?, pkey_index)),
             expected => Err(Cause::Qkey {
                 qp: qp.number,
                 expected,
@@ -147,24 +179,38 @@ fn deliver(
             }),
         }
     };
-    let handle = match accept() {
-        Ok(handle) => handle,
+    let (handle, pkey_index) = match accept() {
+        Ok(accepted) => accepted,
         Err(cause) => return Ok(Err(hca.port_mut(port).count_drop(cause))),
     };
-    let (network, grh) = roce::datagram_grh(header, packet);
-    let completion = receive_completion(packet, GRH_BYTES + packet.length);
-    let completion = WorkCompletion {
-        flags: completion.flags | WcFlags::GRH,
+    let mut completion = WorkCompletion {
         src_qp,
         vlan: header.vlan_tag().unwrap_or(NO_VLAN),
         smac: header.source.mac,
-        network,
-        ..completion
+        ..receive_completion(packet, GRH_BYTES + packet.length)
     };
+    let mut grh = [0; _];
+    if header.is_global() {
+        (completion.network, grh) = encoder::datagram_grh(header, packet);
+        completion.flags |= WcFlags::GRH;
+    }
+    if let (Some(own), Some(local)) = (&hca.port(port).infiniband, header.local) {
+        completion.set_source(InfinibandSource {
+            slid: local.slid.0,
+            pkey_index,
+            sl: header.address.sl & 0xf,
+            dlid_path_bits: if own.has_lid(local.dlid) {
+                own.path_bits(local.dlid)
+            } else {
+                0
+            },
+        });
+    }
     let parts = [(Payload::Bytes(&grh), GRH_BYTES), (payload, packet.length)];
     let served = receive::serve_unconnected(hca, (port, handle), &parts, completion, spans)?;
-    Ok(served.map(|()| {
-        hca.port_mut(port)
-            .count_served(MessageKind::Send, 1, (packet.length, 1))
+    let (is_interface, port) = (hca.objects.qps[handle].is_interface(), hca.port_mut(port));
+    Ok(served.map(|()| match is_interface {
+        true => port.count_frames(true, 1, packet.length),
+        false => port.count_served(MessageKind::Send, 1, (packet.length, 1)),
     }))
 }

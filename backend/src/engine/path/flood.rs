@@ -12,12 +12,15 @@ use crate::memory::{MemoryError, Span};
 pub fn flood(
     sender: &mut Sender,
     (wr, flooded): (&SendWr, &mut Option<PortId>),
+    reaches: impl Fn(&Endpoint) -> bool,
     mut offer: impl FnMut(&mut Hca, &Endpoint, &mut Vec<Span>) -> Result<u32, MemoryError>,
 ) -> Result<(), Stop> {
     let (fabric, _) = sender.hca.port(sender.port).origin;
     for endpoint in sender.turn.peers.topology.ports_after(fabric, *flooded) {
         let hooks = sender.hca.hooks.as_ref();
-        if hooks.is_some_and(|hooks| points::is_cut_off(sender, hooks, wr, endpoint)) {
+        if !reaches(endpoint)
+            || hooks.is_some_and(|hooks| points::is_cut_off(sender, hooks, wr, endpoint))
+        {
             continue;
         }
         let receiver = sender.turn.peers.reach(sender.hca, &endpoint.device)?;

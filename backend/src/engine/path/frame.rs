@@ -1,6 +1,6 @@
 //! Carries a frame from a raw packet QP, through the learning switch and a port's rules, to others.
 
-use vrdma_abi::{Counter, FlowFields, FlowKind, WcOpcode, WcStatus};
+use vrdma_abi::{FlowFields, FlowKind, WcOpcode, WcStatus};
 
 use super::flood::flood;
 use super::receive;
@@ -13,7 +13,7 @@ use crate::engine::types::{
     Cause, Failure, Mac, PortId, QpHandle, SendWr, WcFlags, WorkCompletion,
 };
 use crate::engine::wire::Response;
-use crate::engine::wire::ethernet::{Headers, checksums_hold};
+use crate::engine::wire::ethernet::{Framing, Headers, checksums_hold};
 use crate::memory::{Payload, Span};
 
 /// What trying a rule takes from a turn's budget, in bytes.
@@ -48,7 +48,7 @@ pub fn transmit(
         unreachable!("frames are copied before they are parsed");
     };
     let too_short = Failure::with(WcStatus::LocLenErr)(Cause::value("a frame's length", length));
-    let headers = Headers::parse(bytes).ok_or(too_short)?;
+    let headers = Headers::parse(Framing::Ethernet, bytes).ok_or(too_short)?;
     let frame = Frame {
         bytes,
         length,
@@ -67,9 +67,7 @@ pub fn transmit(
         sender.remote,
     );
     sender.turn.spend(sniffed);
-    let port = sender.hca.port_mut(sender.port);
-    port.count(Counter::TxFrames, 1);
-    port.count(Counter::TxFrameBytes, length);
+    (sender.hca.port_mut(sender.port)).count_frames(false, 1, length);
     Ok(Response::Ack)
 }
 
@@ -82,7 +80,7 @@ fn switch(
     let origin = sender.hca.port(sender.port).origin;
     let known = match sender.lookup(Target::Frame(Mac(frame.fields.dst_mac))) {
         Ok(Destination::Port(endpoint, _)) => Some(endpoint),
-        Ok(Destination::Group) | Err(_) => None,
+        _ => None,
     };
     let looped = Direction::Looped(known.is_none().then_some(sender.handle));
     let from_interface = sender.qp().is_interface();
@@ -95,7 +93,7 @@ fn switch(
         })
     };
     let Some(endpoint) = known else {
-        return flood(sender, request, offer);
+        return flood(sender, request, |_| true, offer);
     };
     let receiver = sender.turn.peers.reach(sender.hca, &endpoint.device)?;
     let copied = offer(receiver, endpoint, sender.remote)?;
@@ -181,7 +179,5 @@ fn deliver(hca: &mut Hca, port: u8, handle: QpHandle, frame: &Frame<'_>, spans: 
     {
         return note_drop(hca, port, frame, cause);
     }
-    let port = hca.port_mut(port);
-    port.count(Counter::RxFrames, 1);
-    port.count(Counter::RxFrameBytes, frame.length);
+    hca.port_mut(port).count_frames(true, 1, frame.length);
 }

@@ -5,7 +5,7 @@ use vrdma_abi::{QpType, WcStatus, WrOpcode};
 use super::sender::{LocalScratch, Sender, Stop};
 use crate::engine::transport::{Progress, SEGMENT_BYTES, Segment};
 use crate::engine::types::{Access, Cause, DEFAULT_LIMITS, Failure, SendFlags, SendWr};
-use crate::engine::wire::ethernet;
+use crate::engine::wire::ethernet::{self, Framing};
 use crate::memory::{Payload, Span};
 
 /// A multiple of any MTU, and more than any frame or inline data.
@@ -21,7 +21,7 @@ pub fn next_segment(
 ) -> Result<Segment, Failure> {
     let limits = &sender.hca.config.limits;
     let longest = match sender.source.transport {
-        QpType::Ud | QpType::Gsi => sender.source.mtu.bytes(),
+        QpType::Ud | QpType::Smi | QpType::Gsi => sender.source.mtu.bytes(),
         QpType::RawPacket => sender.hca.port(sender.port).max_frame(),
         _ => limits.max_message_size,
     };
@@ -95,16 +95,27 @@ pub fn payload<'s, 't: 's>(
         )?;
         Payload::Guest(sender.turn.ram, &scratch.spans)
     };
-    if wr.opcode != WrOpcode::Tso && sender.source.transport != QpType::RawPacket {
-        return Ok(payload);
-    }
-    offload(wr, progress.offset(), payload, &mut scratch.bytes)?;
+    let is_infiniband = || sender.hca.port(sender.port).infiniband.is_some();
+    let is_large = wr.opcode == WrOpcode::Tso;
+    let framing = match sender.source.transport {
+        QpType::Ud if (is_large || wr.flags.contains(SendFlags::IP_CSUM)) && is_infiniband() => {
+            Framing::Ipoib
+        }
+        transport if is_large || transport == QpType::RawPacket => Framing::Ethernet,
+        _ => return Ok(payload),
+    };
+    offload(
+        (wr, framing),
+        progress.offset(),
+        payload,
+        &mut scratch.bytes,
+    )?;
     Ok(Payload::Bytes(&scratch.bytes))
 }
 
 /// Makes `bytes` a frame, or a piece of a large send.
 fn offload(
-    wr: &SendWr,
+    (wr, framing): (&SendWr, Framing),
     offset: u32,
     payload: Payload<'_>,
     bytes: &mut Vec<u8>,
@@ -117,10 +128,10 @@ fn offload(
     payload.append_to(bytes)?;
     if large {
         let total = u32::try_from(wr.length).unwrap_or(u32::MAX);
-        ethernet::finish_piece(bytes, wr.bytes.len(), wr.mss, (offset, total))
+        ethernet::finish_piece((framing, bytes), wr.bytes.len(), wr.mss, (offset, total))
             .map_err(Failure::with(WcStatus::LocQpOpErr))?;
     } else if wr.flags.contains(SendFlags::IP_CSUM) {
-        ethernet::fill_checksums(bytes);
+        ethernet::fill_checksums(framing, bytes);
     }
     Ok(())
 }

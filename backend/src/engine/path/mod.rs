@@ -9,7 +9,9 @@
 //! | `shortcut` | the commonest requests, with fewer steps and the same results |
 //! | `spin` | watches a ring that has run dry |
 //! | `step` | one segment of one request, or of its response |
+//! | `mail` | brings a port the datagrams of its subnet's agents |
 //! | `connected`, `datagram`, `frame` | carry a segment to its destination |
+//! | `management` | hands datagrams to those agents |
 //! | `flood` | offers a segment to every port |
 //! | `points` | where fault rules, chaos and captures attach |
 //! | `gather` | finds a request's own memory, and applies the offloads |
@@ -22,6 +24,8 @@ mod datagram;
 mod flood;
 mod frame;
 mod gather;
+pub mod mail;
+mod management;
 mod points;
 mod receive;
 pub mod report;

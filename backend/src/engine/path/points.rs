@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use vrdma_abi::{EventKind, QpType, WcStatus, WrOpcode};
-use vrdma_control::{End, Traffic};
+use vrdma_control::{End, LinkLayer, Traffic};
 
 use super::report::{self, addressee};
 use super::sender::{Sender, Stop};
@@ -14,8 +14,8 @@ use crate::engine::hooks::{Hooks, Incident, Tap};
 use crate::engine::objects::{completion, link_state};
 use crate::engine::transport::{Progress, Segment, WaitReason};
 use crate::engine::types::{Cause, Failure, Fault, Injection, Mac, SendWr};
-use crate::engine::wire::roce::{Encoder, Run};
-use crate::engine::wire::{NakCode, NetworkHeader, Packet, Response};
+use crate::engine::wire::encoder::{Encoder, Run};
+use crate::engine::wire::{NakCode, Packet, Response};
 use crate::memory::Payload;
 
 /// A request, as the points see it.
@@ -54,7 +54,7 @@ fn ends<'t>(
             None,
         ),
         _ => addressee(sender.qp(), wr)
-            .map(|(address, qp)| (Target::Roce(address), qp))
+            .map(|(address, qp)| (sender.hca.port(sender.port).target(address), qp))
             .unzip(),
     };
     let to = match target.map(|target| sender.lookup(target)) {
@@ -69,10 +69,18 @@ fn ends<'t>(
     (from, to)
 }
 
+/// To selectors, IP is frames on either link layer.
+fn transport(sender: &Sender) -> QpType {
+    match sender.is_interface {
+        true => QpType::RawPacket,
+        false => sender.source.transport,
+    }
+}
+
 /// The request as selectors see it.
 fn traffic<'t>(sender: &Sender<'_, 't>, wr: &SendWr, payload: Option<Payload<'_>>) -> Traffic<'t> {
     let (from, to) = ends(sender, Some(wr), payload);
-    Traffic::new(sender.source.transport, wr.opcode, from, to)
+    Traffic::new(transport(sender), wr.opcode, from, to)
 }
 
 /// Whether the hooks concern a request. The answer holds for the like requests that follow it.
@@ -92,7 +100,7 @@ pub fn concern(sender: &mut Sender, opcode: WrOpcode, length: u64) -> bool {
 #[inline(never)]
 fn ask(sender: &Sender, hooks: &Hooks, opcode: WrOpcode, length: u64) -> bool {
     let (from, to) = ends(sender, None, None);
-    let traffic = Traffic::new(sender.source.transport, opcode, from, to);
+    let traffic = Traffic::new(transport(sender), opcode, from, to);
     // An armed QP's ends can change within a step.
     (hooks.chaos.is_some() && !sender.for_driver)
         || sender.qp().is_armed()
@@ -205,14 +213,22 @@ impl Plan {
     /// The payload's bytes, if a capture wants them and they have left the port.
     fn captured(&self, sender: &Sender, payload: Payload<'_>) -> Option<Vec<u8>> {
         self.taps.first()?;
-        sender.hca.port(sender.port).check_active().ok()?;
+        sender.check_link().ok()?;
         let mut bytes = Vec::new();
         payload.append_to(&mut bytes).ok().map(|()| bytes)
     }
 
     fn recorder(&self, sender: &Sender) -> impl FnMut(&[u8]) {
         let now = sender.hca.clock.now();
-        move |frame| self.taps.iter().for_each(|tap| tap.record(now, frame))
+        let link_layer = match sender.hca.port(sender.port).infiniband {
+            Some(_) => LinkLayer::Infiniband,
+            None => LinkLayer::Ethernet,
+        };
+        move |frame| {
+            self.taps
+                .iter()
+                .for_each(|tap| tap.record(now, link_layer, frame))
+        }
     }
 
     /// After a frame has left.
@@ -268,14 +284,9 @@ impl Plan {
 fn encoder(sender: &Sender, wr: &SendWr, packet: &Packet) -> Option<Encoder> {
     let (qp, port) = (sender.qp(), sender.hca.port(sender.port));
     let (address, _) = addressee(qp, Some(wr))?;
-    port.check_passes(packet.packet_length).ok()?;
-    let header = match sender.route(address) {
-        Ok((header, _)) => header,
-        Err(_) => NetworkHeader {
-            source: *port.gid(address.sgid_index).ok()?,
-            address: *address,
-        },
-    };
+    (packet.packet_length <= port.rdma_mtu.bytes()).then_some(())?;
+    let header = sender.route(address).map(|(header, _)| header);
+    let header = header.or_else(|_| sender.header(address)).ok()?;
     Some(Encoder::new(&header, packet, qp.number, qp.is_armed()))
 }
 

@@ -5,10 +5,12 @@ use vrdma_abi::{Address, Counter, EventKind, QpState, QpType, WcStatus};
 use crate::engine::objects::{Hca, Qp, RecvSource, ResponderParts, completion, link_state};
 use crate::engine::transport::{Refusal, Responder, Target};
 use crate::engine::types::{
-    Cause, Failure, Fault, Gid, Handle, MessageKind, PdHandle, QpHandle, QpNum, SrqHandle,
+    Cause, Failure, Fault, Gid, Handle, Lid, MessageKind, PdHandle, QpHandle, QpNum, SrqHandle,
     WorkCompletion,
 };
-use crate::engine::wire::{Extension, NakCode, NetworkHeader, Operation, Packet, Response, Reth};
+use crate::engine::wire::{
+    Extension, LocalHeader, NakCode, NetworkHeader, Operation, Packet, Response, Reth, path_of,
+};
 use crate::memory::{CopyError, MemoryError, Payload, Span};
 
 /// Checks that packets with `length` bytes of payload get in at `port`.
@@ -20,8 +22,16 @@ pub fn check_port(hca: &Hca, port: u8, length: u32) -> Result<(), Cause> {
     hca.port(port).check_passes(length)
 }
 
-/// Checks that the port has the destination GID, or for a group any GID in its network.
-pub fn check_gid(hca: &Hca, port: u8, header: &NetworkHeader) -> Result<(), Cause> {
+/// Checks that the port has the destination LID and GID, or for a group any GID in its network.
+pub fn check_address(hca: &Hca, port: u8, header: &NetworkHeader) -> Result<(), Cause> {
+    if let (Some(own), Some(local)) = (&hca.port(port).infiniband, header.local) {
+        if !own.has_lid(local.dlid) && !local.dlid.is_multicast() {
+            return Err(Cause::NoSuchLid(local.dlid));
+        }
+        if !local.is_global {
+            return Ok(());
+        }
+    }
     let (mut gids, source, gid) = (hca.port(port).gids(), &header.source, header.dgid());
     let known = match gid.is_multicast() {
         true => gids.any(|entry| entry.shares_network(source)),
@@ -36,9 +46,34 @@ pub fn check_gid(hca: &Hca, port: u8, header: &NetworkHeader) -> Result<(), Caus
     })
 }
 
+/// Checks the P_Key, and returns the entry of the port's table that it has matched: the QP's, or for
+/// QP 1 any.
+#[inline]
+pub fn check_pkey(hca: &Hca, (port, qp): (u8, &Qp), header: &NetworkHeader) -> Result<u16, Cause> {
+    let (Some(own), Some(LocalHeader { pkey: got, .. })) =
+        (&hca.port(port).infiniband, header.local)
+    else {
+        return Ok(0);
+    };
+    let index = match qp.kind {
+        QpType::Gsi => own.state.find_pkey(got).map_or(0, |entry| entry.0),
+        _ => qp.attributes.pkey_index,
+    };
+    let (qp, expected) = (qp.number, own.pkey(index));
+    (expected.admits(got).then_some(index)).ok_or(Cause::Pkey { qp, expected, got })
+}
+
 /// Says whom the QP is connected to, as the cause of a packet that it does not expect.
 #[cold]
 pub fn wrong_peer(hca: &Hca, qp: &Qp) -> Cause {
+    if hca.port(qp.port()).infiniband.is_some() {
+        return Cause::WrongPeerLid {
+            qp: qp.number,
+            peer: QpNum(qp.attributes.dest_qp_num),
+            lid: Lid(path_of(&qp.attributes.address).dlid),
+            port: qp.port(),
+        };
+    }
     let Address {
         dgid,
         sgid_index: index,
@@ -62,7 +97,7 @@ pub fn find_connected(
     header: &NetworkHeader,
     (transport, dest_qp, migrated): (QpType, QpNum, bool),
 ) -> Result<QpHandle, Cause> {
-    check_gid(hca, port, header)?;
+    check_address(hca, port, header)?;
     let handle = Handle::from_raw(dest_qp.0);
     let kind = if transport == QpType::XrcIni {
         QpType::XrcTgt
@@ -76,22 +111,28 @@ pub fn find_connected(
     })?;
     qp.check_receiving()?;
     let leads_back = |path: &Address| {
-        (path.port, Gid(path.dgid)) == (port, header.source.gid)
-            && (hca.port(port).gid(path.sgid_index)).is_ok_and(|own| header.is_for(own))
+        path.port == port
+            && match header.local {
+                Some(local) => local
+                    .slid
+                    .shares_port(Lid(path_of(path).dlid), local.source_lmc),
+                None => {
+                    Gid(path.dgid) == header.source.gid
+                        && (hca.port(port).gid(path.sgid_index)).is_ok_and(|own| header.is_for(own))
+                }
+            }
     };
-    if leads_back(&qp.attributes.address) {
-        return Ok(handle);
-    }
-    let cause = wrong_peer(hca, qp);
-    if !(migrated && qp.is_armed()) {
+    let is_asked_to_move = migrated && qp.is_armed();
+    if is_asked_to_move && leads_back(&qp.attributes.alt_address) {
+        link_state::migrate(hca, handle);
+    } else if !leads_back(&qp.attributes.address) {
+        let cause = wrong_peer(hca, qp);
+        if is_asked_to_move {
+            (hca.events).raise(EventKind::PathMigErr, handle.raw(), Some(cause));
+        }
         return Err(cause);
     }
-    if !leads_back(&qp.attributes.alt_address) {
-        (hca.events).raise(EventKind::PathMigErr, handle.raw(), Some(cause));
-        return Err(cause);
-    }
-    link_state::migrate(hca, handle);
-    Ok(handle)
+    check_pkey(hca, (port, &hca.objects.qps[handle]), header).map(|_| handle)
 }
 
 /// The domain that a packet's keys must be in, and the XRC SRQ that it names.
@@ -139,7 +180,7 @@ pub fn serve(
     let (pd, xrc_srq) = domain(hca, &hca.objects.qps[handle], packet)?;
     let (objects, capabilities) = (&mut hca.objects, hca.config.capabilities);
     let qp = &mut objects.qps[handle];
-    let (number, mtu) = (qp.number, qp.path_mtu());
+    let (number, mtu, is_interface) = (qp.number, qp.path_mtu(), qp.is_interface());
     if qp.state == QpState::Rtr && !qp.established {
         qp.responder.check_sequence(packet, number)?;
         qp.established = true;
@@ -176,6 +217,9 @@ pub fn serve(
         completion::complete_receive(hca, handle, &mut completion);
     }
     match packet.operation.kind() {
+        _ if is_interface => {
+            (hca.port_mut(port)).count_frames(true, packet.last.into(), packet.length)
+        }
         // It counts as its response leaves.
         MessageKind::Read => {}
         kind @ MessageKind::Atomic => hca.port_mut(port).count_served(kind, 1, (8, 1)),

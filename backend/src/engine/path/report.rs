@@ -5,12 +5,12 @@ use std::sync::Arc;
 use vrdma_abi::{Address, WcStatus};
 
 use crate::engine::device::Topology;
-use crate::engine::fabric::{Destination, Target};
+use crate::engine::fabric::Destination;
 use crate::engine::hooks::{ConnectionRequest, Incident, Peer, RequestSummary};
 use crate::engine::objects::{Hca, Qp};
 use crate::engine::transport::Progress;
-use crate::engine::types::{Cause, Gid, QpHandle, QpNum, SendWr};
-use crate::engine::wire::cm;
+use crate::engine::types::{Cause, Gid, Lid, QpHandle, QpNum, SendWr};
+use crate::engine::wire::{cm, path_of};
 
 /// The address vector and the QP number that a QP sends to, with this request if it is a datagram.
 pub fn addressee<'a>(qp: &'a Qp, wr: Option<&'a SendWr>) -> Option<(&'a Address, u32)> {
@@ -25,14 +25,16 @@ pub fn addressee<'a>(qp: &'a Qp, wr: Option<&'a SendWr>) -> Option<(&'a Address,
 /// Who that is.
 pub fn peer(hca: &Hca, topology: &Topology, qp: &Qp, wr: Option<&SendWr>) -> Option<Peer> {
     let (address, number) = addressee(qp, wr)?;
-    let owner = match topology.lookup(hca.port(qp.port()).origin, Target::Roce(address)) {
+    let port = hca.port(qp.port());
+    let owner = match topology.lookup(port.origin, port.target(address)) {
         Ok(Destination::Port(port, _)) => Some((Arc::clone(&port.config), port.id.port)),
-        Ok(Destination::Group) | Err(_) => None,
+        _ => None,
     };
     Some(Peer {
         owner,
         qp: QpNum(number),
         gid: Gid(address.dgid),
+        lid: (port.infiniband.as_ref()).map(|_| Lid(path_of(address).dlid)),
     })
 }
 
@@ -45,8 +47,8 @@ pub fn summary(
     use WcStatus::{BadRespErr, LocLenErr, LocProtErr, LocQpOpErr, MwBindErr};
     let port = hca.port(qp.port());
     let remote = match cause {
-        Cause::NoSourceGid { .. } | Cause::NoRoute { .. } => false,
-        Cause::PortDown(_) => port.check_active().is_ok(),
+        Cause::NoSourceGid { .. } | Cause::NoRoute { .. } | Cause::NoSuchLid(_) => false,
+        Cause::PortDown(_) | Cause::PortNotActive(_) => port.check_active().is_ok(),
         Cause::PortMtu { length, .. } => port.check_passes(length).is_ok(),
         _ => !matches!(
             status,

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use vrdma_abi::{Address, Counter, QpType, WcStatus, WrOpcode};
+use vrdma_abi::{Address, Counter, PATH_GLOBAL, QpType, WcStatus, WrOpcode};
 
 use super::report;
 use crate::engine::device::{Contended, Device, Endpoint, Peers};
 use crate::engine::fabric::{Destination, Target};
 use crate::engine::objects::{Hca, Qp};
 use crate::engine::transport::{Progress, Source};
-use crate::engine::types::{Cause, Failure, Mac, MessageKind, PdHandle, QpHandle, SendWr};
-use crate::engine::wire::NetworkHeader;
+use crate::engine::types::{
+    Cause, Failure, Lid, Mac, MessageKind, PdHandle, Pkey, QpHandle, SendWr,
+};
+use crate::engine::wire::{LocalHeader, NetworkHeader, path_of};
 use crate::memory::{GuestRam, MemoryError, Span};
 
 /// What a step takes from a turn's budget, besides its bytes.
@@ -104,7 +106,10 @@ pub(super) struct Sender<'a, 't> {
     pub pd: PdHandle,
     pub port: u8,
     pub source: Source,
+    /// Its traffic is the guest's own, and no program's: management datagrams, or IP.
     pub for_driver: bool,
+    /// It carries a network interface.
+    pub is_interface: bool,
     pub connection: Option<Connection<'t>>,
     /// The last opcode and length that `points::concern` was asked about, with its answer.
     pub last_concern: Option<((WrOpcode, u64), bool)>,
@@ -125,7 +130,8 @@ impl<'a, 't> Sender<'a, 't> {
             pd: qp.send.as_ref().and(qp.pd)?,
             port: qp.port(),
             source: qp.source(port.rdma_mtu),
-            for_driver: qp.for_driver,
+            for_driver: qp.for_driver || qp.is_interface(),
+            is_interface: qp.is_interface(),
             connection: None,
             last_concern: None,
             hca,
@@ -152,29 +158,63 @@ impl<'a, 't> Sender<'a, 't> {
         (self.turn.peers.topology).lookup(self.hca.port(self.port).origin, target)
     }
 
-    /// The network header of packets to `address`, and the one port that gets them, if one does.
+    /// Checks that the port lets the QP's packets out. Those of QP 0 need only a link.
+    pub fn check_link(&self) -> Result<(), Cause> {
+        match self.hca.port(self.port).check_active() {
+            Err(Cause::PortNotActive(_)) if self.source.transport == QpType::Smi => Ok(()),
+            other => other,
+        }
+    }
+
+    /// The network header of packets to `address`.
     #[inline]
-    pub fn route(&self, address: &Address) -> Result<(NetworkHeader, Option<&'t Endpoint>), Cause> {
+    pub fn header(&self, address: &Address) -> Result<NetworkHeader, Cause> {
+        let (port, path) = (self.hca.port(self.port), path_of(address));
+        let local = port.infiniband.as_ref().map(|own| LocalHeader {
+            slid: match (self.source.transport, Lid(path.dlid)) {
+                (QpType::Smi, Lid::PERMISSIVE) => Lid::PERMISSIVE,
+                _ => Lid(own.lid.0 | u16::from(own.path_bits(Lid(path.source_path_bits.into())))),
+            },
+            dlid: Lid(path.dlid),
+            source_lmc: own.lmc,
+            is_global: path.source_path_bits & PATH_GLOBAL != 0,
+            pkey: match self.source.transport {
+                QpType::Smi => Pkey::DEFAULT,
+                QpType::Gsi => own.pkey(path.pkey_index),
+                _ => own.pkey(self.qp().attributes.pkey_index),
+            },
+        });
+        let has_grh = local.is_none_or(|local| local.is_global);
+        Ok(NetworkHeader {
+            source: *port.gid(if has_grh { address.sgid_index } else { 0 })?,
+            address: *address,
+            local,
+        })
+    }
+
+    /// The same, and who gets them.
+    #[inline]
+    pub fn route(
+        &self,
+        address: &Address,
+    ) -> Result<(NetworkHeader, Destination<'t, Arc<Device>>), Cause> {
         let port = self.hca.port(self.port);
         port.check_active()?;
-        let mut header = NetworkHeader {
-            source: *port.gid(address.sgid_index)?,
-            address: *address,
-        };
-        Ok(match self.lookup(Target::Roce(address))? {
-            Destination::Port(endpoint, mac) => {
-                header.address.dmac = mac.0;
-                (header, Some(endpoint))
-            }
-            Destination::Group => (header, None),
-        })
+        let (mut header, destination) = (self.header(address)?, self.lookup(port.target(address))?);
+        if let (Destination::Port(_, mac), None) = (&destination, header.local) {
+            header.address.dmac = mac.0;
+        }
+        Ok((header, destination))
     }
 
     /// Lets the switch learn the source address of what leaves the port.
     #[inline]
     pub fn announce(&mut self, source: Mac) {
         let (peers, port) = (&self.turn.peers, self.hca.port_mut(self.port));
-        if peers.topology.would_learn(port.origin, source) && port.may_be_learned_from(peers.now) {
+        if port.infiniband.is_none()
+            && peers.topology.would_learn(port.origin, source)
+            && port.may_be_learned_from(peers.now)
+        {
             peers.switch.learn(port.origin, source);
         }
     }
@@ -189,8 +229,11 @@ impl<'a, 't> Sender<'a, 't> {
     /// Counts whole `messages`, `bytes` and `packets` that are done with.
     #[inline(always)]
     pub fn count_sent(&mut self, kind: MessageKind, messages: u32, (bytes, packets): (u32, u32)) {
-        if self.source.transport != QpType::RawPacket {
-            (self.hca.port_mut(self.port)).count_sent(kind, messages, (bytes, packets));
+        let port = self.hca.port_mut(self.port);
+        match self.source.transport {
+            QpType::RawPacket => {}
+            _ if self.is_interface => port.count_frames(false, messages, bytes),
+            _ => port.count_sent(kind, messages, (bytes, packets)),
         }
         if !self.for_driver {
             let totals = &mut self.hca.traffic;

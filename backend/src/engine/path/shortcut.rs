@@ -69,6 +69,7 @@ impl Granted {
 #[inline]
 pub fn serve(sender: &mut Sender, requester: &mut Requester, spans: &mut Vec<Span>) {
     while sender.source.transport == QpType::Rc
+        && !sender.is_interface
         && requester.is_idle()
         && sender.turn.budget > 0
         && let Some(first) = peek(sender)

@@ -6,7 +6,7 @@ use vrdma_abi::{Counter, QpType, WcStatus};
 
 use super::points::{self, Plan, Request};
 use super::sender::{LocalScratch, Sender, Stop};
-use super::{connected, datagram, frame, gather};
+use super::{connected, datagram, frame, gather, management};
 use crate::engine::objects::link_state;
 use crate::engine::transport::{Progress, WaitReason, Wqe};
 use crate::engine::types::{Access, Cause, Failure, MemoryKey, MessageKind, Operands, SendWr};
@@ -81,6 +81,7 @@ pub fn transmit(
         (QpType::Ud | QpType::Gsi, None) => {
             datagram::transmit(sender, (wr, flooded), (&packet, payload))?
         }
+        (QpType::Smi, None) => management::send_smp(sender, &wr.address, (&packet, payload))?,
         (QpType::RawPacket, None) => {
             frame::transmit(sender, (wr, flooded), (packet.length, payload))?
         }
@@ -96,7 +97,8 @@ pub fn transmit(
             QpType::RawPacket => plan.capture_frame(sender, payload),
             _ => plan.capture(sender, wr, (&packet, payload), &response),
         }
-        if points::after_segment(injection, reliable && !acknowledged) {
+        // A reliable connection, which IPoIB may use, hides a duplicate.
+        if points::after_segment(injection, reliable && !acknowledged) && !reliable {
             return Ok(());
         }
     }

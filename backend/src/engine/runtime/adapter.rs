@@ -12,7 +12,7 @@ use zerocopy::FromBytes;
 use super::runner::{GUEST_LOCK_TIMEOUT, Runner};
 use super::shared::Shared;
 use crate::engine::commands;
-use crate::engine::device::Device;
+use crate::engine::device::{self, Device};
 use crate::engine::hooks::Incident;
 use crate::engine::objects::{Hca, notify};
 use crate::engine::transport::WaitReason;
@@ -65,6 +65,7 @@ impl Adapter {
         let mut hca = self.device.lock();
         hca.reset(None);
         self.shared.switch.forget(self.device.id);
+        device::publish(&self.shared.switch, &mut hca);
     }
 
     /// Notes that the guest has gone, unless its driver left first. If it `died`, it did not even
@@ -83,7 +84,9 @@ impl Adapter {
 
     /// Fails the device until the driver starts a new session.
     pub fn fail(&self, why: &str) {
-        self.device.lock().fail(why);
+        let mut hca = self.device.lock();
+        hca.fail(why);
+        device::publish(&self.shared.switch, &mut hca);
     }
 
     /// Whether a request comes from the driver that made the present objects.
@@ -155,6 +158,12 @@ impl Drop for Adapter {
         // memory or descriptors.
         (hca.ram, hca.hooks) = Default::default();
         hca.events.disconnect();
+        for port in 1..=hca.ports.last().map_or(0, |port| port.number) {
+            device::manage(&self.shared.switch, (&mut hca, port), |agents, port| {
+                agents.subnet.unplug(port)
+            });
+            hca.port_mut(port).infiniband = None;
+        }
         self.shared.switch.unplug(self.device.id);
         self.shared.departed.lock().keep(&mut hca);
     }

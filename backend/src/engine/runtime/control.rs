@@ -144,8 +144,7 @@ impl Engine {
             let wrong = |_| ControlError::NoPort(guest.into(), port, device.config.ports.len());
             let port = hca.check_port(port).map_err(wrong);
             Some(port.map(|port| {
-                link_state::set_link(hca, port, up, None);
-                device::publish(&self.shared.switch, hca);
+                self.plug_or_pull(hca, port, up);
             }))
         });
         results.into_iter().flatten().next().unwrap_or_else(|| {
@@ -155,6 +154,17 @@ impl Engine {
             };
             Err(ControlError::NoGuest(guest.into(), choices))
         })
+    }
+
+    /// Plugging a cable in also enables both ends of an InfiniBand link.
+    fn plug_or_pull(&self, hca: &mut Hca, port: u8, up: bool) {
+        link_state::set_link(hca, port, up, None);
+        if up {
+            device::manage(&self.shared.switch, (hca, port), |agents, port| {
+                agents.subnet.enable(port)
+            });
+        }
+        device::publish(&self.shared.switch, hca);
     }
 
     /// Puts a rule in force, for present and future guests.
@@ -219,9 +229,8 @@ impl Engine {
         self.each_device(|_, hca| {
             let ports: Vec<_> = hca.ports.iter().map(|port| port.number).collect();
             for port in ports {
-                link_state::set_link(hca, port, true, None);
+                self.plug_or_pull(hca, port, true);
             }
-            device::publish(&self.shared.switch, hca);
             hca.journal = Journal::default();
         });
         self.shared.departed.lock().journals.clear();
@@ -253,7 +262,9 @@ impl Engine {
 
 /// Fires a rule that waits for nothing.
 fn strike_at_once(hca: &mut Hca, rule: &ActiveRule) {
-    let ports = hca.ports.iter().map(|port| port.number);
+    let ports = hca.ports.iter();
+    let ports = ports.filter(|port| port.infiniband.is_some() || !rule.action.needs_builtin_sm());
+    let ports = ports.map(|port| port.number);
     let wanted = |port: &u8| rule.selector.port.is_none_or(|wanted| wanted == *port);
     let ports: Vec<_> = ports.filter(wanted).collect();
     if hca.session().is_some() && !ports.is_empty() && rule.is_for(&hca.config.name) && rule.fires()

@@ -4,11 +4,15 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use vrdma_abi::CAP_RAW_PACKET;
+
 use super::Adapter;
 use super::runner::{Activity, GUEST_LOCK_TIMEOUT, Runner, WORKER_LOCK_TIMEOUT};
 use super::shared::Shared;
 use super::worker::Worker;
+use crate::engine::agents::SharedAgents;
 use crate::engine::device::Device;
+use crate::engine::objects::infiniband::Infiniband;
 use crate::engine::objects::{EventSink, Hca, Port};
 use crate::engine::types::{Clock, DeviceConfig, ManualClock, PortId};
 
@@ -69,11 +73,20 @@ impl Engine {
     /// Plugs in a device, which starts out paused.
     pub fn attach(&self, mut config: DeviceConfig, sink: Box<dyn EventSink>) -> Adapter {
         config.limits = config.behavior().restrict(config.limits);
+        if config.ports.iter().all(|port| port.subnet.is_some()) {
+            config.capabilities &= !CAP_RAW_PACKET;
+        }
         let (shared, config) = (&self.shared, Arc::new(config));
         let id = self.attached.fetch_add(1, Ordering::Relaxed);
         let ports = (1..).zip(&config.ports).map(|(port, own)| {
-            let fabric = shared.switch.fabric_id(&own.fabric);
-            Port::new((fabric, PortId { device: id, port }), own)
+            let (fabric, id) = (shared.switch.fabric_id(own), PortId { device: id, port });
+            let mut port = Port::new((fabric, id), own);
+            if let Some(subnet) = &own.subnet {
+                let make = || SharedAgents::new(fabric, &own.fabric, subnet).into();
+                let agents = Arc::clone(shared.subnets.lock().entry(fabric).or_insert_with(make));
+                port.infiniband = Some(Infiniband::plug(agents, id, &config).into());
+            }
+            port
         });
         let mut hca = Hca::new(
             Arc::clone(&config),

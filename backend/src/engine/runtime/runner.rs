@@ -9,7 +9,7 @@ use parking_lot::MutexGuard;
 
 use super::shared::Shared;
 use crate::engine::device::{self, Device, Peers, Topology};
-use crate::engine::objects::{Hca, link_state, notify};
+use crate::engine::objects::{Hca, infiniband, link_state, notify};
 use crate::engine::path::{self, Scratch, Served, Turn};
 use crate::engine::queue::SendRing;
 use crate::engine::types::Handle;
@@ -122,6 +122,11 @@ impl Runner {
         let mut now = self.now();
         self.last_turn = now;
         let mut worked = notify::collect_doorbells(hca);
+        device.take_news(hca);
+        if infiniband::next_arrival(hca).is_some_and(|time| time <= now) {
+            path::mail::deliver(hca, &self.shared.switch, now, &mut self.scratch);
+            worked = true;
+        }
         if link_state::next_return(hca).is_some_and(|time| time <= now) {
             link_state::restore_links(hca, now);
             device::publish(&self.shared.switch, hca);
@@ -148,7 +153,11 @@ impl Runner {
             Some(last_work) if now < last_work + LINGER => Activity::Polling,
             Some(_) if !notify::try_sleep(hca, now) => Activity::Busy,
             _ => {
-                let deadlines = [hca.schedule.next_deadline(), link_state::next_return(hca)];
+                let deadlines = [
+                    hca.schedule.next_deadline(),
+                    link_state::next_return(hca),
+                    infiniband::next_arrival(hca),
+                ];
                 Activity::Asleep(deadlines.into_iter().flatten().min())
             }
         }

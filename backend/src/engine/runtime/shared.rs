@@ -6,7 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use vrdma_control::{Departure, TrafficTotals};
 
+use crate::engine::agents::SharedAgents;
 use crate::engine::device::Switch;
+use crate::engine::fabric::FabricId;
 use crate::engine::hooks::{ActiveRule, Chaos, Hooks, Journal};
 use crate::engine::objects::{Hca, Objects};
 use crate::engine::types::{Clock, DeviceConfig};
@@ -18,6 +20,8 @@ const MAX_JOURNALS: usize = 64;
 pub struct Shared {
     pub clock: Clock,
     pub switch: Switch,
+    /// Each InfiniBand fabric that has ever had a port.
+    pub subnets: Mutex<HashMap<FabricId, Arc<SharedAgents>>>,
     /// The rules and the chaos that a reset brings back. Locked first.
     pub start: Mutex<(Vec<Arc<ActiveRule>>, Option<Chaos>)>,
     /// With the number of the last rule. Locked before any device.
@@ -31,6 +35,7 @@ impl Shared {
         Self {
             clock,
             switch: Switch::default(),
+            subnets: Mutex::default(),
             start: Mutex::default(),
             hooks: Mutex::default(),
             departed: Mutex::default(),

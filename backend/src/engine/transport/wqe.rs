@@ -312,7 +312,7 @@ impl Progress {
             _ => Trailer::None,
         };
         let (dest_qp, extension) = match from.transport {
-            QpType::Ud | QpType::Gsi => {
+            QpType::Ud | QpType::Smi | QpType::Gsi => {
                 let qkey = if wr.qkey & 1 << 31 != 0 {
                     from.qkey
                 } else {

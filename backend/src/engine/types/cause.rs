@@ -4,7 +4,7 @@ use std::mem::discriminant;
 
 use vrdma_abi::{CauseCode, QpState, QpType};
 
-use super::{Access, Gid, Mac, MemoryKey, Protocol, Psn, QpAttrMask, QpNum};
+use super::{Access, Gid, Lid, Mac, MemoryKey, Pkey, Protocol, Psn, QpAttrMask, QpNum};
 use crate::memory::{ExtentError, MemoryError, Unmapped};
 
 /// The cause of a failed command, a failed request or a dropped packet. Each variant adds the
@@ -22,6 +22,11 @@ pub enum Cause {
         vrdma_abi::ABI_VERSION
     )]
     Version { min: u16, max: u16 },
+    #[error(
+        "the device has an InfiniBand port, and the guest's driver is too old to know InfiniBand; \
+         install the driver from the daemon's release, or use --link-layer ethernet"
+    )]
+    DriverLacksInfiniband,
     #[error("the request belongs to no current session")]
     Session,
     #[error("this context has no {kind} {handle}")]
@@ -98,6 +103,27 @@ pub enum Cause {
     NoReadResources { qp: QpNum, due: u8, most: u8 },
     #[error("port {0} is down")]
     PortDown(u8),
+    #[error("port {0} has a link, but no subnet manager has made it active")]
+    PortNotActive(u8),
+    #[error("no active port has {0}")]
+    NoSuchLid(Lid),
+    #[error("{qp} has {expected}, which doesn't admit the packet's {got}")]
+    Pkey {
+        qp: QpNum,
+        expected: Pkey,
+        got: Pkey,
+    },
+    #[error("{qp} is connected to {peer} at {lid}, from port {port}")]
+    WrongPeerLid {
+        qp: QpNum,
+        peer: QpNum,
+        lid: Lid,
+        port: u8,
+    },
+    #[error("there is no path to {gid}: {why}")]
+    NoPath { gid: Gid, why: &'static str },
+    #[error("the subnet manager is restarting")]
+    ManagerRestarting,
     #[error("port {port} has no GID at index {index}")]
     NoSourceGid { port: u8, index: u16 },
     #[error("no port has the MAC address {mac}, at which GID {gid} was expected")]
@@ -197,6 +223,7 @@ impl Cause {
             | Self::Privilege(_)
             | Self::Offload(_)
             | Self::Rejected(_)
+            | Self::NoPath { .. }
             | Self::ExcessBits { .. }
             | Self::Transition { .. }
             | Self::AttributeMask { .. }
@@ -214,6 +241,10 @@ impl Cause {
                     Self::ExcessBits { .. } => CauseCode::Limit,
                     Self::KeyBeyondTag(_) => CauseCode::KeyState,
                     Self::AtomicSge(_) => CauseCode::Value,
+                    Self::DriverLacksInfiniband => CauseCode::Version,
+                    Self::PortNotActive(_) | Self::ManagerRestarting => CauseCode::NoManager,
+                    Self::NoSuchLid(_) => CauseCode::NoRoute,
+                    Self::WrongPeerLid { .. } => CauseCode::WrongPeer,
                     Self::Truncated => CauseCode::Unmapped,
                     Self::NoReadsAllowed => CauseCode::NoReadResources,
                 }
@@ -225,7 +256,7 @@ impl Cause {
             KeyState QpAccess Misaligned MessageTooLong ReceiveTooSmall NoReceive NoReadResources
             PortDown NoSourceGid NoRoute NoDestinationGid PeerPaused NoSuchQp PeerState WrongPeer
             Psn Qkey PathMtu PortMtu XrcSrq CqOverrun Flushed Offload Injected ProgramEnded
-            ProgramStopped Disconnected NoListener Rejected
+            ProgramStopped Disconnected NoListener Rejected Pkey NoPath
         }
     }
 
@@ -233,7 +264,7 @@ impl Cause {
     pub fn errno(&self) -> i32 {
         match self {
             Self::Unsupported(_) => libc::EOPNOTSUPP,
-            Self::Version { .. } => libc::EPROTONOSUPPORT,
+            Self::Version { .. } | Self::DriverLacksInfiniband => libc::EPROTONOSUPPORT,
             Self::InUse(_) => libc::EBUSY,
             Self::Quota(_) => libc::ENOMEM,
             Self::Privilege(_) => libc::EPERM,

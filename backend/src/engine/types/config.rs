@@ -1,9 +1,11 @@
 //! What a device is made from: its identity, ports, limits and capabilities.
 
+use std::sync::Arc;
+
 use vrdma_abi::{CAP_PATH_MIGRATION, Limits};
 use vrdma_control::Profile;
 
-use super::{Behavior, table};
+use super::{Behavior, SubnetConfig, table};
 
 /// The limits of a device that nobody has restricted. None can be raised, and a profile may lower some.
 pub const DEFAULT_LIMITS: Limits = Limits {
@@ -73,8 +75,18 @@ impl DeviceConfig {
 pub struct PortConfig {
     /// The permanent MAC address.
     pub mac: [u8; 6],
-    /// Ports reach each other only if they name the same fabric.
+    /// Ports reach each other only if they name the same fabric, and have the same link layer.
     pub fabric: String,
     /// The `PROTOCOL_*` versions of RoCE that the port offers.
     pub protocols: u8,
+    /// Makes it an InfiniBand port. A fabric's first decides what its subnet is like.
+    pub subnet: Option<Arc<SubnetConfig>>,
+}
+
+impl PortConfig {
+    /// The port GUID, which is the node's with the port's number.
+    pub(in crate::engine) fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac;
+        u64::from_be_bytes([a, b, c, 0xff, 0xfe, d, e, f])
+    }
 }

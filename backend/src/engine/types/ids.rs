@@ -8,6 +8,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 pub struct QpNum(pub u32);
 
 impl QpNum {
+    /// The subnet management QP of an InfiniBand port.
+    pub const SMI: Self = Self(0);
     /// The general services QP that every port has.
     pub const GSI: Self = Self(1);
 }
@@ -53,6 +55,12 @@ pub struct Mtu(u8);
 impl Mtu {
     /// 256 bytes.
     pub const MIN: Self = Self(1);
+    /// 4096 bytes.
+    pub const MAX: Self = Self(5);
+
+    pub const fn code(self) -> u8 {
+        self.0
+    }
 
     /// Decodes the verbs' numbering.
     pub fn from_code(code: u8) -> Option<Self> {
@@ -145,6 +153,15 @@ pub struct GidEntry {
 }
 
 impl GidEntry {
+    pub fn infiniband(gid: Gid) -> Self {
+        Self {
+            gid,
+            protocol: Protocol::Infiniband,
+            vlan: None,
+            mac: Mac([0; 6]),
+        }
+    }
+
     /// Whether its packets have an IPv4 header.
     pub fn is_ipv4(&self) -> bool {
         self.protocol == Protocol::V2 && self.gid.ipv4().is_some()
@@ -167,10 +184,12 @@ pub struct PortId {
     pub port: u8,
 }
 
-/// A version of RoCE.
+/// A version of RoCE, or none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::FromRepr)]
 #[repr(u8)]
 pub enum Protocol {
+    #[strum(to_string = "InfiniBand")]
+    Infiniband = 0,
     /// InfiniBand's network header in an Ethernet frame.
     #[strum(to_string = "RoCE v1")]
     V1 = vrdma_abi::PROTOCOL_ROCE_V1,

@@ -2,8 +2,8 @@
 
 use strum::IntoEnumIterator;
 use vrdma_abi::{
-    Address, AtomicOperands, BindOperands, FlushOperands, NO_VLAN, Network, RegOperands,
-    SendLimits, Sge, WcOpcode, WcQueue, WcStatus, WrOpcode,
+    Address, AtomicOperands, BindOperands, FlushOperands, InfinibandSource, NO_VLAN, Network,
+    RegOperands, SendLimits, Sge, WcOpcode, WcQueue, WcStatus, WrOpcode,
 };
 
 use super::{Cause, Mac, MemoryKey, QpNum, SendFlags, WcFlags};
@@ -202,7 +202,7 @@ pub struct WorkCompletion {
     pub cookie: u64,
     /// A datagram's VLAN ID and priority, or `NO_VLAN`.
     pub vlan: u16,
-    /// A datagram's source.
+    /// A datagram's source, or an `InfinibandSource`.
     pub smac: Mac,
     /// A datagram's network header.
     pub network: Network,
@@ -232,6 +232,12 @@ impl WorkCompletion {
             smac: Mac([0; 6]),
             network: Network::RoceV1,
         }
+    }
+
+    /// Says where a message on InfiniBand has come from.
+    #[inline]
+    pub fn set_source(&mut self, source: InfinibandSource) {
+        (self.smac, self.network) = (Mac(zerocopy::transmute!(source)), Network::Infiniband);
     }
 
     /// The same completion, as an error.

@@ -1,7 +1,5 @@
 //! The few fields of the connection manager's MADs that tell why a connection was refused.
 
-/// The size of every MAD.
-pub const MAD_BYTES: u32 = 256;
 const HEADER_BYTES: usize = 24;
 const CLASS_CM: u8 = 7;
 

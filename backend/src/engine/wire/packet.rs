@@ -1,17 +1,51 @@
 //! What travels from a requester to a responder and back: the fields of the specification's headers.
 
-use vrdma_abi::{Address, AtomicOperands, QpType, WcStatus};
+use vrdma_abi::{Address, AtomicOperands, InfinibandPath, QpType, WcStatus};
+use vrdma_control::LinkLayer;
 
-use crate::engine::types::{Cause, Gid, GidEntry, MemoryKey, MessageKind, Mtu, Psn, QpNum};
+use crate::engine::types::{
+    Cause, Gid, GidEntry, Lid, MemoryKey, MessageKind, Mtu, Pkey, Psn, QpNum,
+};
 
-/// What the Ethernet header and the GRH say.
+/// The part of an address vector that only an InfiniBand port has.
+#[inline]
+pub fn path_of(address: &Address) -> InfinibandPath {
+    zerocopy::transmute!(address.dmac)
+}
+
+/// What InfiniBand's LRH says, and the P_Key.
+#[derive(Clone, Copy)]
+pub struct LocalHeader {
+    pub slid: Lid,
+    pub dlid: Lid,
+    /// No packet carries this. It tells whether an answer to some LID would reach the sender.
+    pub source_lmc: u8,
+    /// A GRH follows.
+    pub is_global: bool,
+    pub pkey: Pkey,
+}
+
+/// What the Ethernet header or the LRH says, and the GRH.
 #[derive(Clone, Copy)]
 pub struct NetworkHeader {
     pub source: GidEntry,
     pub address: Address,
+    /// On InfiniBand.
+    pub local: Option<LocalHeader>,
 }
 
 impl NetworkHeader {
+    pub fn link_layer(&self) -> LinkLayer {
+        self.local
+            .map_or(LinkLayer::Ethernet, |_| LinkLayer::Infiniband)
+    }
+
+    /// Whether there is a GRH, or an IP header in its place.
+    #[inline]
+    pub fn is_global(&self) -> bool {
+        self.local.is_none_or(|local| local.is_global)
+    }
+
     #[inline]
     pub fn dgid(&self) -> Gid {
         Gid(self.address.dgid)

@@ -1,6 +1,6 @@
 //! `vrdma status`, for people.
 
-use vrdma_control::{Departure, Guest, Port, Qp, Queue, Status, printable};
+use vrdma_control::{Departure, Guest, InfinibandPort, Port, Qp, Queue, Status, printable};
 
 use super::table::{cell, table};
 
@@ -46,6 +46,7 @@ fn guest(guest: &Guest) -> String {
 pub fn port_state(port: &Port) -> &'static str {
     match (port.link_up, port.active) {
         (false, _) => "link down",
+        (true, false) if port.infiniband.is_some() => "not active",
         (true, false) => "interface down",
         (true, true) => "active",
     }
@@ -59,6 +60,31 @@ fn port(port: &Port) -> String {
         ..
     } = port;
     let (state, fabric) = (port_state(port), printable(&port.fabric));
+    if let Some(own) = &port.infiniband {
+        let InfinibandPort {
+            state,
+            guid,
+            lid,
+            lmc,
+            sm_lid,
+            ..
+        } = own;
+        let pkeys: Vec<_> = own
+            .pkeys
+            .iter()
+            .map(|pkey| format!("{pkey:#06x}"))
+            .collect();
+        let gids = port
+            .gids
+            .iter()
+            .map(|entry| [entry.index.to_string(), entry.gid.clone()]);
+        return format!(
+            "  port {number}: InfiniBand, {state}, GUID {guid}, LID {lid}, LMC {lmc}, SM LID {sm_lid}, \
+             MTU {mtu}, fabric {fabric}\n    P_Keys {}\n{}",
+            pkeys.join(" "),
+            table("    ", ["INDEX", "GID"], gids)
+        );
+    }
     let gids = port.gids.iter().map(|entry| {
         let (index, roce) = (entry.index.to_string(), format!("v{}", entry.roce));
         [index, entry.gid.clone(), roce, cell(entry.vlan)]

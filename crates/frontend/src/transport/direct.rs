@@ -11,7 +11,7 @@ use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 use vrdma_abi::{Event, MAX_MESSAGE_BYTES, PROTOCOL_ROCE_V1, PROTOCOL_ROCE_V2};
 use vrdma_backend::engine::{
     ALL_CAPABILITIES, Adapter, DEFAULT_LIMITS, DEFAULT_MAX_EVENTS, DeviceConfig, Engine, EventSink,
-    ManualClock, PortConfig, Profile,
+    ManualClock, PortConfig, Profile, SubnetConfig,
 };
 
 use super::Transport;
@@ -43,6 +43,13 @@ impl Testbed {
         self.guest_with(1, |_| ())
     }
 
+    /// Adds a guest with so many InfiniBand ports.
+    pub fn infiniband_guest(&self, ports: u8, subnet: &SubnetConfig) -> Result<Guest> {
+        self.guest_with(ports, |config| {
+            (config.ports.iter_mut()).for_each(|port| port.subnet = Some(subnet.clone().into()));
+        })
+    }
+
     /// Adds a guest with so many ports, after `change` has edited its configuration.
     pub fn guest_with(&self, ports: u8, change: impl FnOnce(&mut DeviceConfig)) -> Result<Guest> {
         let mut config = self.next_config(ports);
@@ -62,6 +69,7 @@ impl Testbed {
             mac: [2, 0, 0, high, low, port],
             fabric: "default".into(),
             protocols: PROTOCOL_ROCE_V1 | PROTOCOL_ROCE_V2,
+            subnet: None,
         };
         DeviceConfig {
             name: format!("g{number}"),

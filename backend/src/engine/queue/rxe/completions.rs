@@ -2,7 +2,9 @@
 
 use std::mem::offset_of;
 
-use vrdma_abi::{CqControl, QueueBuffer, ResizeQueue, RxeCompletion, RxeHeader};
+use vrdma_abi::{
+    CqControl, InfinibandSource, Network, QueueBuffer, ResizeQueue, RxeCompletion, RxeHeader,
+};
 use zerocopy::IntoBytes;
 
 use super::ring::{Index, Ring};
@@ -39,6 +41,13 @@ impl Completions {
 }
 
 fn encode(completion: &WorkCompletion) -> RxeCompletion {
+    let source = match completion.network {
+        Network::Infiniband => zerocopy::transmute!(completion.smac.0),
+        network => InfinibandSource {
+            sl: network as u8,
+            ..InfinibandSource::default()
+        },
+    };
     RxeCompletion {
         wr_id: completion.wr_id,
         status: completion.status as u32,
@@ -49,7 +58,10 @@ fn encode(completion: &WorkCompletion) -> RxeCompletion {
         qp_num: completion.qp_num.0,
         src_qp: completion.src_qp.0,
         flags: completion.flags.bits().into(),
-        network: completion.network as u8,
+        pkey_index: source.pkey_index,
+        slid: source.slid,
+        sl: source.sl,
+        dlid_path_bits: source.dlid_path_bits,
         port: completion.port,
         ..RxeCompletion::default()
     }

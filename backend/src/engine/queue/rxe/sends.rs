@@ -1,8 +1,9 @@
 //! Reads send requests.
 
 use vrdma_abi::{
-    Address, AtomicOperands, BindOperands, FlushOperands, RingLayout, RxeAtomic, RxeBind,
-    RxeDatagram, RxeFlush, RxeRdma, RxeSendEntry, SendLimits, Sge, WrOpcode,
+    Address, AtomicOperands, BindOperands, FlushOperands, InfinibandPath, PATH_GLOBAL, RXE_AH_LID,
+    RXE_AH_PATH_BITS_SHIFT, RXE_AH_SL_SHIFT, RingLayout, RxeAtomic, RxeBind, RxeDatagram, RxeFlush,
+    RxeRdma, RxeSendEntry, SendLimits, Sge, WrOpcode,
 };
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -78,6 +79,21 @@ fn operands<T: FromBytes + IntoBytes>(entry: &RxeSendEntry) -> T {
 
 fn decode_destination(to: RxeDatagram, wr: &mut SendWr) {
     (wr.remote_number, wr.qkey) = (to.remote_number, to.qkey);
+    if to.ah_number & RXE_AH_LID != 0 {
+        let byte_at = |shift: u32| (to.ah_number >> shift).to_le_bytes()[0];
+        let path = InfinibandPath {
+            dlid: u16::from_le_bytes([byte_at(0), byte_at(8)]),
+            source_path_bits: byte_at(RXE_AH_PATH_BITS_SHIFT) & !PATH_GLOBAL,
+            ..InfinibandPath::default()
+        };
+        let (dmac, sl) = (zerocopy::transmute!(path), byte_at(RXE_AH_SL_SHIFT) & 0xf);
+        wr.address = Address {
+            dmac,
+            sl,
+            ..Address::default()
+        };
+        return;
+    }
     wr.address = Address {
         dgid: to.dgid,
         flow_label: to.flow_label & FLOW_LABEL_MASK,

@@ -3,7 +3,7 @@
 use etherparse::checksum::Sum16BitWords;
 use vrdma_abi::{LAYER_IPV4, LAYER_TCP, LAYER_UDP};
 
-use super::headers::Headers;
+use super::headers::{Framing, Headers};
 
 const IPV4_FIELD: usize = 10;
 const TCP_FIELD: usize = 16;
@@ -31,8 +31,8 @@ fn header_sum(frame: &[u8], headers: &Headers) -> Sum16BitWords {
 
 /// Fills in the checksums of whichever of the three protocols the frame holds. What the fields held
 /// before doesn't matter.
-pub fn fill_checksums(frame: &mut [u8]) {
-    let Some(headers) = Headers::parse(frame) else {
+pub fn fill_checksums(framing: Framing, frame: &mut [u8]) {
+    let Some(headers) = Headers::parse(framing, frame) else {
         return;
     };
     if headers.has(LAYER_IPV4) {

@@ -8,6 +8,14 @@ use etherparse::{
 };
 use vrdma_abi::{FlowFields, LAYER_IPV4, LAYER_IPV6, LAYER_TCP, LAYER_UDP};
 
+/// What comes before the IP header.
+#[derive(Clone, Copy)]
+pub enum Framing {
+    Ethernet,
+    /// IPoIB's four bytes, which start with the EtherType.
+    Ipoib,
+}
+
 /// What a frame's headers say, and where they lie. Parsing stops at the first that it doesn't know.
 pub struct Headers {
     pub fields: FlowFields,
@@ -20,8 +28,18 @@ pub struct Headers {
 }
 
 impl Headers {
-    /// Returns nothing if the frame is too short for an Ethernet header.
-    pub fn parse(frame: &[u8]) -> Option<Self> {
+    /// Returns nothing if the frame is too short for its first header.
+    pub fn parse(framing: Framing, frame: &[u8]) -> Option<Self> {
+        if let Framing::Ipoib = framing {
+            let header @ &[high, low, _, _] = frame.first_chunk()?;
+            let ether_type = EtherType(u16::from_be_bytes([high, low]));
+            return Some(Self::parse_network(
+                FlowFields::default(),
+                ether_type,
+                frame,
+                header.len(),
+            ));
+        }
         let ethernet = Ethernet2HeaderSlice::from_slice(frame).ok()?;
         let mut fields = FlowFields {
             dst_mac: ethernet.destination(),
@@ -35,6 +53,15 @@ impl Headers {
             fields.vlan_tag.copy_from_slice(&vlan.slice()[..2]);
             (ether_type, offset) = (vlan.ether_type(), offset + vlan.slice().len());
         }
+        Some(Self::parse_network(fields, ether_type, frame, offset))
+    }
+
+    fn parse_network(
+        mut fields: FlowFields,
+        ether_type: EtherType,
+        frame: &[u8],
+        offset: usize,
+    ) -> Self {
         fields.ether_type = ether_type.0.to_be_bytes();
         let mut headers = Self {
             fields,
@@ -50,7 +77,7 @@ impl Headers {
         if whole.is_some() {
             headers.parse_transport(&frame[headers.ip.end..]);
         }
-        Some(headers)
+        headers
     }
 
     pub fn has(&self, layers: u8) -> bool {

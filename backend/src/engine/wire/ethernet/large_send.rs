@@ -5,7 +5,7 @@
 use vrdma_abi::{LAYER_IPV4, LAYER_TCP, LAYER_UDP};
 
 use super::checksum::fill_checksums;
-use super::headers::Headers;
+use super::headers::{Framing, Headers};
 use crate::engine::types::Cause;
 
 /// The most bytes in a piece with its header, which keeps every length within its field.
@@ -24,19 +24,24 @@ const TCP_CWR: u8 = 0x80;
 /// Edits `piece`, which is `header_length` bytes of header and then the bytes from `offset` on of a
 /// payload of `total`.
 pub fn finish_piece(
-    piece: &mut [u8],
+    (framing, piece): (Framing, &mut [u8]),
     header_length: usize,
     mss: u16,
     (offset, total): (u32, u32),
 ) -> Result<(), Cause> {
     let number = offset.checked_div(mss.into());
     let number = number.ok_or(Cause::Offload("has an MSS of 0"))?;
-    let headers = Headers::parse(&piece[..header_length])
+    let headers = Headers::parse(framing, &piece[..header_length])
         .filter(|headers| headers.has(LAYER_TCP | LAYER_UDP))
         .filter(|headers| headers.transport.end == header_length)
-        .ok_or(Cause::Offload(
-            "has a header that is not exactly Ethernet, IPv4 or IPv6, and TCP or UDP",
-        ))?;
+        .ok_or(Cause::Offload(match framing {
+            Framing::Ethernet => {
+                "has a header that is not exactly Ethernet, IPv4 or IPv6, and TCP or UDP"
+            }
+            Framing::Ipoib => {
+                "has a header that is not exactly IPoIB, IPv4 or IPv6, and TCP or UDP"
+            }
+        }))?;
     let (ip, transport) = (headers.ip.start, headers.transport.start);
     if headers.has(LAYER_IPV4) {
         store_length(piece, ip + IPV4_LENGTH, ip);
@@ -55,7 +60,7 @@ pub fn finish_piece(
             piece[transport + TCP_FLAGS] &= !(TCP_FIN | TCP_PSH);
         }
     }
-    fill_checksums(piece);
+    fill_checksums(framing, piece);
     Ok(())
 }
 

@@ -5,5 +5,5 @@ mod headers;
 mod large_send;
 
 pub use checksum::{checksums_hold, fill_checksums};
-pub use headers::Headers;
+pub use headers::{Framing, Headers};
 pub use large_send::{MAX_PIECE, finish_piece};

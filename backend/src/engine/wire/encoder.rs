@@ -1,17 +1,30 @@
-//! Encodes requests and responses as RoCE frames.
+//! Encodes requests and responses as RoCE frames and as InfiniBand packets.
 
+use crc::{Algorithm, Crc};
 use etherparse::{EtherType, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
 use vrdma_abi::{GRH_BYTES, Network, PKEY, QpType};
 
-use super::ethernet::fill_checksums;
-use super::{Extension, NetworkHeader, Operation, Packet, Response, Reth, Trailer};
-use crate::engine::types::{Mac, MessageKind, Protocol, Psn, QpNum};
+use super::ethernet::{Framing, fill_checksums};
+use super::{Extension, LocalHeader, NetworkHeader, Operation, Packet, Response, Reth, Trailer};
+use crate::engine::types::{GidEntry, Mac, MessageKind, Protocol, Psn, QpNum};
 
 const ROCE_V1: u16 = 0x8915;
 const ROCE_V2_PORT: u16 = 4791;
 const NEXT_HEADER_BTH: u8 = 0x1b;
 const BTH_BYTES: usize = 12;
 const ICRC_BYTES: usize = 4;
+const LRH_BYTES: usize = 8;
+/// The CRC that each InfiniBand link computes anew.
+static VARIANT_CRC: Crc<u16> = Crc::<u16>::new(&Algorithm {
+    width: 16,
+    poly: 0x100b,
+    init: 0xffff,
+    refin: true,
+    refout: true,
+    xorout: 0xffff,
+    check: 0,
+    residue: 0,
+});
 
 /// Opcodes without their transport. A message's are for its first, middle, last and only packet.
 const SEND: [u8; 4] = [0x00, 0x01, 0x02, 0x04];
@@ -49,8 +62,11 @@ pub fn datagram_grh(
 
 /// `length` runs from the base transport header to the end of the packet.
 fn grh(header: &NetworkHeader, length: usize) -> (Network, [u8; GRH_BYTES as usize]) {
-    let NetworkHeader { source, address } = header;
+    let NetworkHeader {
+        source, address, ..
+    } = header;
     let (network, next_header, length) = match source.protocol {
+        Protocol::Infiniband => (Network::Infiniband, NEXT_HEADER_BTH, length),
         Protocol::V1 => (Network::RoceV1, NEXT_HEADER_BTH, length),
         Protocol::V2 => (
             Network::RoceV2Ipv6,
@@ -189,6 +205,9 @@ impl Encoder {
         let (mut header, forth) = (self.header, &self.header);
         (header.source.gid, header.source.mac) = (forth.dgid(), Mac(forth.address.dmac));
         (header.address.dgid, header.address.dmac) = (forth.source.gid.0, forth.source.mac.0);
+        if let Some(local) = &mut header.local {
+            std::mem::swap(&mut local.slid, &mut local.dlid);
+        }
         Self {
             header,
             src_qp: self.dest_qp,
@@ -281,11 +300,40 @@ impl Encoder {
     }
 
     fn frame(&self, body: &Body<'_>) -> Vec<u8> {
-        let NetworkHeader { source, address } = &self.header;
-        let pad = body.payload.len().wrapping_neg() % 4;
-        let length = BTH_BYTES + body.headers.len() + body.payload.len() + pad + ICRC_BYTES;
-        let ipv4 = source.is_ipv4();
+        let packet = self.transport_packet(body);
+        match self.header.local {
+            Some(local) => self.over_infiniband(local, &packet),
+            None => self.over_ethernet(&packet),
+        }
+    }
 
+    /// From the base transport header to the padding.
+    fn transport_packet(&self, body: &Body<'_>) -> Vec<u8> {
+        let pad = body.payload.len().wrapping_neg() % 4;
+        let service = match self.transport {
+            QpType::Uc => 0x20,
+            QpType::Ud | QpType::Smi | QpType::Gsi => 0x60,
+            QpType::XrcIni => 0xa0,
+            _ => 0x00,
+        };
+        let flags = u8::from(body.solicited) << 7 | u8::from(!self.armed) << 6;
+        let parts: [&[u8]; _] = [
+            &[service | body.opcode, flags | [0, 0x10, 0x20, 0x30][pad]],
+            &(self.header.local.map_or(PKEY, |local| local.pkey.0)).to_be_bytes(),
+            &(self.dest_qp.0 & 0x00ff_ffff).to_be_bytes(),
+            &(u32::from(body.wants_ack) << 31 | body.psn.get()).to_be_bytes(),
+            &body.headers,
+            body.payload,
+            &[0; 3][..pad],
+        ];
+        parts.concat()
+    }
+
+    fn over_ethernet(&self, packet: &[u8]) -> Vec<u8> {
+        let NetworkHeader {
+            source, address, ..
+        } = &self.header;
+        let (length, ipv4) = (packet.len() + ICRC_BYTES, source.is_ipv4());
         let mut frame = Vec::with_capacity(length + 2 * GRH_BYTES as usize);
         frame.extend(address.dmac.iter().chain(&source.mac.0));
         if let Some(tag) = self.header.vlan_tag() {
@@ -293,9 +341,9 @@ impl Encoder {
             frame.extend(tag.to_be_bytes());
         }
         frame.extend(u16::to_be_bytes(match source.protocol {
-            Protocol::V1 => ROCE_V1,
             Protocol::V2 if ipv4 => EtherType::IPV4.0,
             Protocol::V2 => EtherType::IPV6.0,
+            Protocol::V1 | Protocol::Infiniband => ROCE_V1,
         }));
 
         let network = frame.len();
@@ -306,33 +354,47 @@ impl Encoder {
             let udp = [self.udp_port(), ROCE_V2_PORT, length, 0];
             frame.extend(udp.map(u16::to_be_bytes).as_flattened());
         }
-
-        let transport = frame.len();
-        let service = match self.transport {
-            QpType::Uc => 0x20,
-            QpType::Ud | QpType::Gsi => 0x60,
-            QpType::XrcIni => 0xa0,
-            _ => 0x00,
-        };
-        let flags = u8::from(body.solicited) << 7 | u8::from(!self.armed) << 6;
-        frame.extend([service | body.opcode, flags | [0, 0x10, 0x20, 0x30][pad]]);
-        frame.extend(PKEY.to_be_bytes());
-        frame.extend((self.dest_qp.0 & 0x00ff_ffff).to_be_bytes());
-        frame.extend((u32::from(body.wants_ack) << 31 | body.psn.get()).to_be_bytes());
-        frame.extend_from_slice(&body.headers);
-        frame.extend_from_slice(body.payload);
-        frame.resize(frame.len() + pad, 0);
-        let crc = invariant_crc(
-            &frame[network..],
-            transport - network,
-            source.protocol,
-            ipv4,
-        );
+        let crc = invariant_crc(&invariant_network(&frame[network..], source), packet);
+        frame.extend_from_slice(packet);
         frame.extend(crc.to_le_bytes());
         if source.protocol == Protocol::V2 && !ipv4 {
             // Adapters leave UDP's checksum zero, but over IPv6 dissectors call that an error.
-            fill_checksums(&mut frame);
+            fill_checksums(Framing::Ethernet, &mut frame);
         }
+        frame
+    }
+
+    fn over_infiniband(&self, local: LocalHeader, packet: &[u8]) -> Vec<u8> {
+        let (_, grh) = grh(&self.header, packet.len() + ICRC_BYTES);
+        let grh = if local.is_global { &grh[..] } else { &[] };
+        let words = (LRH_BYTES + grh.len() + packet.len() + ICRC_BYTES) / 4;
+        let lane = if self.transport == QpType::Smi {
+            0xf0
+        } else {
+            0
+        };
+        let next_header = 2 | u8::from(local.is_global);
+        let mut frame = vec![lane, self.header.address.sl << 4 | next_header];
+        let rest = [
+            local.dlid.0,
+            u16::try_from(words).unwrap_or(0),
+            local.slid.0,
+        ];
+        frame.extend(rest.map(u16::to_be_bytes).as_flattened());
+        // A router replaces the whole LRH, and a switch only its virtual lane.
+        let invariant = match local.is_global {
+            true => invariant_network(grh, &self.header.source),
+            false => [&[0xf0], &frame[1..]].concat(),
+        };
+        frame.extend(
+            [
+                grh,
+                packet,
+                &invariant_crc(&invariant, packet).to_le_bytes(),
+            ]
+            .concat(),
+        );
+        frame.extend(VARIANT_CRC.checksum(&frame).to_le_bytes());
         frame
     }
 }
@@ -387,12 +449,11 @@ fn put_operation(headers: &mut Vec<u8>, packet: &Packet, single: &Run<'_>) -> u8
     }
 }
 
-/// The CRC of a packet whose base transport header is at `transport`. What a switch or a router may
-/// change counts as ones, and so does the local route header that RoCE doesn't have.
-fn invariant_crc(packet: &[u8], transport: usize, protocol: Protocol, ipv4: bool) -> u32 {
-    let (headers, rest) = packet.split_at(transport + BTH_BYTES);
+/// The headers from the GRH or IP's to the base transport header, as the invariant CRC takes them. What
+/// a router may change counts as ones, and so does a local route header, even on Ethernet.
+fn invariant_network(headers: &[u8], source: &GidEntry) -> Vec<u8> {
     let mut headers = headers.to_vec();
-    let variant: &[usize] = if ipv4 {
+    let variant: &[usize] = if source.is_ipv4() {
         // The type of service, the time to live and the checksum.
         &[1, 8, 10, 11]
     } else {
@@ -401,14 +462,17 @@ fn invariant_crc(packet: &[u8], transport: usize, protocol: Protocol, ipv4: bool
         &[1, 2, 3, 7]
     };
     variant.iter().for_each(|&index| headers[index] = 0xff);
-    if protocol == Protocol::V2 {
-        headers[transport - 2..transport].fill(0xff);
+    if let (Protocol::V2, Some(checksum)) = (source.protocol, headers.last_chunk_mut::<2>()) {
+        checksum.fill(0xff);
     }
-    // The congestion bits.
-    headers[transport + 4] = 0xff;
+    [&[0xff; LRH_BYTES], &headers[..]].concat()
+}
+
+/// The congestion bits of the base transport header count as ones too.
+fn invariant_crc(headers: &[u8], packet: &[u8]) -> u32 {
     let mut crc = crc32fast::Hasher::new();
-    [&[0xff; 8], &headers[..], rest]
-        .iter()
-        .for_each(|part| crc.update(part));
+    for part in [headers, &packet[..4], &[0xff], &packet[5..]] {
+        crc.update(part);
+    }
     crc.finalize()
 }

@@ -3,6 +3,8 @@
 //! The data path reads an immutable [`Topology`] of its own, and takes no lock for that. A change
 //! publishes a new one. The switch knows nothing of a device but the `D` that it was given for it.
 
+mod forwarding;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,12 +12,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use vrdma_abi::Address;
 
-use super::types::{Cause, DeviceConfig, DeviceId, Gid, GidEntry, Mac, PortId};
+pub use forwarding::{Forwarding, NO_PORT, PortMask};
+
+use super::types::{Cause, DeviceConfig, DeviceId, Gid, GidEntry, Lid, Mac, PortConfig, PortId};
 
 /// The switch remembers a port's latest addresses only; frames for the others are flooded.
 const MAX_LEARNED: usize = 64;
 
-/// Stands for a fabric's name.
+/// Stands for a fabric's name and link layer.
 pub type FabricId = u32;
 
 /// What a port's guest has told the switch.
@@ -59,27 +63,38 @@ pub enum Target<'a> {
     Roce(&'a Address),
     /// An Ethernet frame.
     Frame(Mac),
+    /// An InfiniBand packet.
+    Lid(Lid),
+    /// One for a LID of the sending port, which never reaches the switch.
+    Loopback,
 }
 
 /// Who gets it.
 pub enum Destination<'t, D> {
-    /// One port, under this MAC address.
+    /// One port, on Ethernet under this MAC address.
     Port(&'t Endpoint<D>, Mac),
     /// Every port of the fabric that wants it.
     Group,
+    /// An InfiniBand switch itself.
+    Switch,
 }
 
+type Tables = BTreeMap<FabricId, Arc<Forwarding>>;
+
+#[derive(Clone)]
 pub struct Topology<D> {
     version: u64,
     /// In the order of their IDs.
     endpoints: Vec<Endpoint<D>>,
     /// Indices into `endpoints`.
     stations: BTreeMap<(FabricId, u64), usize>,
+    /// Those of the InfiniBand fabrics.
+    tables: Tables,
 }
 
 impl<D> Default for Topology<D> {
     fn default() -> Self {
-        Self::new(0, Vec::new())
+        Self::new(0, Vec::new(), Tables::new())
     }
 }
 
@@ -91,7 +106,7 @@ fn station(fabric: FabricId, Mac([a, b, c, d, e, f]): Mac) -> (FabricId, u64) {
 }
 
 impl<D> Topology<D> {
-    fn new(version: u64, endpoints: Vec<Endpoint<D>>) -> Self {
+    fn new(version: u64, endpoints: Vec<Endpoint<D>>, tables: Tables) -> Self {
         // An address is where it was last seen as a source, as on any switch. Before that, and to
         // tell why a port that is down gets nothing, the switch goes by what the guests have set.
         let claims: [Claim<D>; 5] = [
@@ -121,6 +136,7 @@ impl<D> Topology<D> {
             version,
             endpoints,
             stations,
+            tables,
         }
     }
 
@@ -128,6 +144,32 @@ impl<D> Topology<D> {
     fn owner(&self, fabric: FabricId, mac: Mac) -> Option<&Endpoint<D>> {
         self.endpoints
             .get(*self.stations.get(&station(fabric, mac))?)
+    }
+
+    #[inline]
+    pub fn endpoint(&self, id: PortId) -> Option<&Endpoint<D>> {
+        let index = self.endpoints.binary_search_by_key(&id, |port| port.id);
+        index.ok().map(|index| &self.endpoints[index])
+    }
+
+    fn by_lid(&self, fabric: FabricId, lid: Lid) -> Option<Destination<'_, D>> {
+        if lid.is_multicast() {
+            return Some(Destination::Group);
+        }
+        let table = self.tables.get(&fabric)?;
+        match table.port_for(lid)? {
+            0 => Some(Destination::Switch),
+            port => self.without_mac((*table.active.get(usize::from(port))?)?),
+        }
+    }
+
+    fn without_mac(&self, id: PortId) -> Option<Destination<'_, D>> {
+        Some(Destination::Port(self.endpoint(id)?, Mac([0; 6])))
+    }
+
+    /// Whether an InfiniBand switch sends a group's packets to a port.
+    pub fn floods(&self, mlid: Lid, to: &Endpoint<D>) -> bool {
+        (self.tables.get(&to.fabric)).is_some_and(|table| table.floods(mlid, to.id))
     }
 
     /// Who gets what the port `from` sends to `target`.
@@ -142,6 +184,8 @@ impl<D> Topology<D> {
                 return Ok(Destination::Group);
             }
             Target::Roce(address) => address,
+            Target::Lid(lid) => return self.by_lid(fabric, lid).ok_or(Cause::NoSuchLid(lid)),
+            Target::Loopback => return self.without_mac(from).ok_or(Cause::PortDown(from.port)),
             Target::Frame(mac) => {
                 let owner = self.owner(fabric, mac);
                 return Ok(owner.map_or(Destination::Group, |owner| Destination::Port(owner, mac)));
@@ -206,7 +250,7 @@ impl<D> Topology<D> {
 pub struct Switch<D> {
     current: Mutex<Arc<Topology<D>>>,
     version: AtomicU64,
-    names: Mutex<Vec<String>>,
+    names: Mutex<Vec<(String, bool)>>,
 }
 
 impl<D> Default for Switch<D> {
@@ -220,11 +264,12 @@ impl<D> Default for Switch<D> {
 }
 
 impl<D: Clone> Switch<D> {
-    pub fn fabric_id(&self, name: &str) -> FabricId {
+    pub fn fabric_id(&self, port: &PortConfig) -> FabricId {
+        let name = (port.fabric.clone(), port.subnet.is_some());
         let mut names = self.names.lock();
-        let index = names.iter().position(|known| known == name);
+        let index = names.iter().position(|known| *known == name);
         let index = index.unwrap_or_else(|| {
-            names.push(name.to_owned());
+            names.push(name);
             names.len() - 1
         });
         FabricId::try_from(index).unwrap_or(FabricId::MAX)
@@ -247,9 +292,26 @@ impl<D: Clone> Switch<D> {
         let mut current = self.current.lock();
         let mut endpoints = current.endpoints.clone();
         if edit(&mut endpoints) {
-            *current = Arc::new(Topology::new(current.version + 1, endpoints));
+            *current = Arc::new(Topology::new(
+                current.version + 1,
+                endpoints,
+                current.tables.clone(),
+            ));
             self.version.store(current.version, Ordering::Release);
         }
+    }
+
+    /// Publishes an InfiniBand switch's tables, unless they are the last ones.
+    pub fn forward(&self, fabric: FabricId, table: &Arc<Forwarding>) {
+        let mut current = self.current.lock();
+        if (current.tables.get(&fabric)).is_some_and(|last| Arc::ptr_eq(last, table)) {
+            return;
+        }
+        let mut next = Topology::clone(&current);
+        next.version += 1;
+        next.tables.insert(fabric, Arc::clone(table));
+        *current = Arc::new(next);
+        self.version.store(current.version, Ordering::Release);
     }
 
     pub fn plug(&self, id: DeviceId, device: &D, config: &Arc<DeviceConfig>) {
@@ -257,7 +319,7 @@ impl<D: Clone> Switch<D> {
             id: PortId { device: id, port },
             device: device.clone(),
             config: Arc::clone(config),
-            fabric: self.fabric_id(&own.fabric),
+            fabric: self.fabric_id(own),
             assigned: Addresses::default(),
             learned: Vec::new(),
         });

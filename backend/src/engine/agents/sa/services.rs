@@ -1,0 +1,97 @@
+//! Service records.
+
+use std::time::Duration;
+
+use super::query::{Query, Records, collect, status};
+use crate::engine::agents::subnet::Subnet;
+use crate::engine::types::Pkey;
+use crate::engine::wire::mad::Field;
+use crate::engine::wire::mad::layouts::service_record as service;
+
+const MAX_OF_A_PORT: usize = 64;
+/// What tells one record from another.
+const IDENTITY: &[Field] = &[service::ID, service::GID, service::PKEY];
+
+struct Service {
+    /// The end port that has registered it, and alone can change it.
+    port: u8,
+    record: Vec<u8>,
+    ends: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Services(Vec<Service>);
+
+impl Services {
+    fn expire(&mut self, now: Duration) {
+        self.0
+            .retain(|service| service.ends.is_none_or(|end| now < end));
+    }
+
+    pub fn find(&mut self, subnet: &Subnet, query: &Query<'_>) -> Result<Records, u16> {
+        self.expire(subnet.now);
+        let own = query.own_port(subnet)?;
+        let may_see = |record: &[u8]| {
+            let pkey = Pkey(service::PKEY.get(record));
+            pkey.partition() == 0 || own.find_pkey(pkey).is_some()
+        };
+        let records = self.0.iter().map(|service| &service.record);
+        let records =
+            records.filter(|record| may_see(record) && query.matches(service::FIELDS, record));
+        collect(records.cloned().map(|mut record| {
+            if !query.is_trusted() {
+                service::KEY.set(&mut record, 0_u8);
+            }
+            record
+        }))
+    }
+
+    pub fn register(&mut self, subnet: &Subnet, query: &Query<'_>) -> Result<Vec<u8>, u16> {
+        self.expire(subnet.now);
+        query.require(&[service::ID, service::GID])?;
+        let mut record = query.record[..service::BYTES].to_vec();
+        let lease = query.get(service::LEASE).unwrap_or(u32::MAX);
+        service::LEASE.set(&mut record, lease);
+        let is_same = |other: &Service| {
+            IDENTITY
+                .iter()
+                .all(|field| field.is_same(&record, &other.record))
+        };
+        if self
+            .0
+            .iter()
+            .any(|other| is_same(other) && other.port != query.port)
+        {
+            return Err(status::INVALID_REQUEST);
+        }
+        self.0.retain(|other| !is_same(other));
+        if self
+            .0
+            .iter()
+            .filter(|other| other.port == query.port)
+            .count()
+            >= MAX_OF_A_PORT
+        {
+            return Err(status::NO_RESOURCES);
+        }
+        self.0.push(Service {
+            port: query.port,
+            record: record.clone(),
+            ends: (lease != u32::MAX).then(|| subnet.now + Duration::from_secs(lease.into())),
+        });
+        Ok(record)
+    }
+
+    pub fn delete(&mut self, subnet: &Subnet, query: &Query<'_>) -> Result<Vec<u8>, u16> {
+        self.expire(subnet.now);
+        query.require(&[service::ID, service::GID])?;
+        let is_meant =
+            |other: &Service| other.port == query.port && query.matches(IDENTITY, &other.record);
+        let index = self.0.iter().position(is_meant).ok_or(status::NO_RECORDS)?;
+        Ok(self.0.remove(index).record)
+    }
+
+    pub fn forget(&mut self, port: u8) {
+        self.0.retain(|service| service.port != port);
+    }
+}
