@@ -43,4 +43,4 @@ pub use types::{
     ALL_CAPABILITIES, DEFAULT_LIMITS, DEFAULT_MAX_EVENTS, DeviceConfig, ManualClock, Member,
     Partition, PortConfig, SubnetConfig,
 };
-pub use vrdma_control::Profile;
+pub use vrdma_control::{Profile, SubnetManager};

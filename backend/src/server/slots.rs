@@ -14,6 +14,9 @@ type Id = [u8; 4];
 
 /// The first byte of every address: unicast, and locally administered.
 const LOCAL_UNICAST: u8 = 0x02;
+/// The same for the GUIDs of a device with an InfiniBand port. Linux's SRP target listens on the
+/// node GUID as its service ID, and service IDs that start with 0x02 are the system's to assign.
+const LOCAL_INFINIBAND: u8 = 0x06;
 
 /// A device that is plugged in again connects just as its old connection closes, and must get the
 /// same slot. So a newcomer waits this long for stopped devices in lower slots to leave.
@@ -98,10 +101,16 @@ impl DeviceFactory {
             fabric: port.fabric,
             protocols: port.protocols,
         });
+        let ports: Vec<_> = ports.collect();
+        let first = if ports.iter().any(|port| port.subnet.is_some()) {
+            LOCAL_INFINIBAND
+        } else {
+            LOCAL_UNICAST
+        };
         let device = DeviceConfig {
             name: name.clone(),
-            guid: [LOCAL_UNICAST, a, b, 0xff, 0xfe, c, d, 0],
-            ports: ports.collect(),
+            guid: [first, a, b, 0xff, 0xfe, c, d, 0],
+            ports,
             limits: spec.limits,
             max_events: spec.max_events,
             capabilities: spec.capabilities,

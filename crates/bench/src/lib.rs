@@ -7,7 +7,7 @@
 //! | `rig` | the daemon under test, and the two cores |
 //! | `stream` | a pipelined run of requests, which most cases time |
 //! | `baseline` | what the machine can do without vrdma |
-//! | `copy`, `small`, `crowd`, `workers`, `hooks`, `cost` | the cases |
+//! | `copy`, `small`, `crowd`, `workers`, `hooks`, `infiniband`, `cost` | the cases |
 //! | `report` | medians, targets and output |
 
 #![forbid(unsafe_code)]
@@ -17,6 +17,7 @@ mod copy;
 mod cost;
 mod crowd;
 mod hooks;
+mod infiniband;
 mod report;
 mod rig;
 mod small;
@@ -70,6 +71,8 @@ enum Group {
     Workers,
     /// Traffic beside a rule or a capture that does not select it
     Hooks,
+    /// InfiniBand ports, against Ethernet ones
+    Infiniband,
     /// Idle time, memory, and the time that set-up takes
     Cost,
 }
@@ -102,6 +105,7 @@ pub fn run(args: &Args) -> Result<()> {
                 Group::Crowd => crowd::run(&rig, &mut report),
                 Group::Workers => workers::run(&rig, &mut report),
                 Group::Hooks => hooks::run(&rig, &mut report),
+                Group::Infiniband => infiniband::run(cores, &mut report),
                 Group::Cost => cost::run(&rig, &mut report),
             }?;
         }

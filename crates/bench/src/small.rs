@@ -17,6 +17,17 @@ fn write_once(stream: &Stream, request: &vrdma_frontend::SendWr<'_>) -> Result<(
     spin(&stream.requester.send_cq).map(drop)
 }
 
+/// The median of the microseconds from a post to its completion.
+pub fn latency(stream: &Stream) -> Result<f64> {
+    let (request, mut outcome) = (stream.request(Operation::Write), Ok(()));
+    let seconds = median_seconds(|| {
+        if outcome.is_ok() {
+            outcome = write_once(stream, &request);
+        }
+    });
+    outcome.map(|()| seconds * 1e6)
+}
+
 pub fn run(rig: &Rig, report: &mut Report) -> Result<()> {
     let (first, second) = (rig.guest()?, rig.guest()?);
     let small = Stream::small(&first, &second)?;
@@ -25,14 +36,7 @@ pub fn run(rig: &Rig, report: &mut Report) -> Result<()> {
     let name = "8-byte WRITE, post to completion, median";
     let case = Case::new(name, "us", "a cache line's round trip", Target::AtMost(4.0));
     report.measure(case, || {
-        let mut outcome = Ok(());
-        let seconds = median_seconds(|| {
-            if outcome.is_ok() {
-                outcome = write_once(&small, &request);
-            }
-        });
-        outcome?;
-        Ok((seconds * 1e6, round_trip(rig.cores)? * 1e6))
+        Ok((latency(&small)?, round_trip(rig.cores)? * 1e6))
     })?;
 
     let case = Case::new(

@@ -1,5 +1,6 @@
 //! A capture as pcapng: an interface for each link layer, the packets, and at the end statistics.
 
+use std::borrow::Cow;
 use std::time::Duration;
 use std::{fmt, io, mem};
 
@@ -20,6 +21,7 @@ use crate::LinkLayer;
 const CUT_SHORT: &str = "incomplete: the writer was stuck";
 /// More than any block that a daemon sends.
 const MAX_BLOCK: usize = 1 << 20;
+const ERF_HEADER_BYTES: u16 = 16;
 
 /// Makes a capture's blocks in memory.
 pub struct Encoder {
@@ -37,15 +39,15 @@ impl Encoder {
             snap_length,
             has_infiniband: false,
         };
-        encoder.add_interface(DataLink::ETHERNET);
+        encoder.add_interface(DataLink::ETHERNET, 0);
         encoder
     }
 
-    fn add_interface(&mut self, linktype: DataLink) {
+    fn add_interface(&mut self, linktype: DataLink, header_bytes: u32) {
         let resolution = InterfaceDescriptionOption::IfTsResol(InterfaceTsResolution::NANO);
         self.add(InterfaceDescriptionBlock {
             linktype,
-            snaplen: self.snap_length,
+            snaplen: self.snap_length.saturating_add(header_bytes),
             options: vec![resolution],
         });
     }
@@ -55,13 +57,18 @@ impl Encoder {
     pub fn packet(&mut self, timestamp: Duration, link_layer: LinkLayer, frame: &[u8]) {
         let is_infiniband = link_layer == LinkLayer::Infiniband;
         if is_infiniband && !mem::replace(&mut self.has_infiniband, true) {
-            self.add_interface(DataLink::INFINIBAND);
+            self.add_interface(DataLink::ERF, ERF_HEADER_BYTES.into());
         }
+        let kept = &frame[..frame.len().min(self.snap_length as usize)];
+        let data: Cow<'_, [u8]> = match link_layer {
+            LinkLayer::Infiniband => erf_record(timestamp, kept, frame.len()).into(),
+            LinkLayer::Ethernet => kept.into(),
+        };
         self.add(EnhancedPacketBlock {
             interface_id: is_infiniband.into(),
             timestamp,
-            original_len: u32::try_from(frame.len()).unwrap_or(u32::MAX),
-            data: frame[..frame.len().min(self.snap_length as usize)].into(),
+            original_len: u32::try_from(frame.len() - kept.len() + data.len()).unwrap_or(u32::MAX),
+            data,
             ..Default::default()
         });
     }
@@ -92,6 +99,22 @@ impl Encoder {
         let written = self.writer.write_pcapng_block(block);
         written.expect("the block is valid, and memory takes it");
     }
+}
+
+/// Wireshark reads InfiniBand only in the Extensible Record Format, which `ibdump` writes too.
+fn erf_record(timestamp: Duration, kept: &[u8], wire_len: usize) -> Vec<u8> {
+    const INFINIBAND_OF_VARYING_LENGTH: [u8; 2] = [21, 0x04];
+    let fraction = (u64::from(timestamp.subsec_nanos()) << 32) / 1_000_000_000;
+    let length = |len: usize| u16::try_from(len).unwrap_or(u16::MAX).to_be_bytes();
+    [
+        &(timestamp.as_secs() << 32 | fraction).to_le_bytes()[..],
+        &INFINIBAND_OF_VARYING_LENGTH,
+        &length(usize::from(ERF_HEADER_BYTES) + kept.len()),
+        &[0, 0],
+        &length(wire_len),
+        kept,
+    ]
+    .concat()
 }
 
 fn cut_short_comment() -> InterfaceStatisticsOption<'static> {

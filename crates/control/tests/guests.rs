@@ -3,20 +3,22 @@
 #![allow(clippy::unwrap_used, reason = "helpers fail their test by panicking")]
 
 use vrdma_abi::{CAP_ATOMIC, CAP_SRQ, CAP_TSO, CAP_UC};
-use vrdma_control::{Device, Guests};
+use vrdma_control::{Device, Guests, SubnetManager};
 
-/// `a` has two ports. `b` has one, on the fabric of the second, and lacks some capabilities;
+/// `a` has two ports, the first on InfiniBand. `b` has one, on the fabric of the second, and lacks some capabilities;
 /// but `b.1` is like `a`.
 fn guests() -> Guests {
     let full = Device {
         fabrics: vec!["front".into(), "back".into()],
         capabilities: u64::MAX,
         max_message_size: 1 << 31,
+        managers: vec![(1, SubnetManager::Builtin)],
     };
     let small = Device {
         fabrics: vec!["back".into()],
         capabilities: !(CAP_ATOMIC | CAP_SRQ | CAP_TSO | CAP_UC),
         max_message_size: 100,
+        managers: Vec::new(),
     };
     let mut guests = Guests::default();
     guests.add_socket("a", full.clone());
@@ -65,6 +67,11 @@ fn a_rule_that_can_never_fire_is_refused_with_the_reason() {
         qp=0xffffff,action=drop | numbered from 16
         port=3,action=drop | no guest has a port 3
         port=2,action=drop | ok
+        guest=a,op=sa,delay=1s | ok
+        guest=b,op=sa,action=drop | needs an InfiniBand port
+        guest=a,port=1,action=lid-change | ok
+        guest=a,port=2,action=lid-change | under the built-in subnet manager
+        guest=b,action=sm-restart | under the built-in subnet manager
         guest=b,port=2,action=link-down | b has no port 2
         guest=b.1,port=2,action=link-down | ok
         guest=a,port=1,peer=b,action=drop | different fabrics

@@ -39,6 +39,7 @@ mod cq;
 mod endpoint;
 mod error;
 mod guest;
+mod mad;
 mod memory;
 mod port;
 mod qp;
@@ -55,6 +56,7 @@ pub use cq::Cq;
 pub use endpoint::Endpoint;
 pub use error::{Error, Result};
 pub use guest::Guest;
+pub use mad::{Mad, MadAgent};
 pub use memory::{Buffer, Layout, Memory};
 pub use port::{GidKind, Port};
 pub use qp::{Qp, QpOptions};
@@ -64,6 +66,7 @@ pub use ring::Ring;
 pub use srq::Srq;
 pub use transport::Testbed;
 pub use vrdma_abi as abi;
+pub use vrdma_backend::engine::{SubnetConfig, SubnetManager};
 
 /// How long anything waits for a daemon before it gives up.
 pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);

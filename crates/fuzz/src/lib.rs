@@ -5,8 +5,10 @@
 
 mod commands;
 mod input;
+mod mads;
 mod rings;
 mod world;
 
 pub use commands::commands;
+pub use mads::mads;
 pub use rings::rings;

@@ -71,14 +71,21 @@ static struct queue *read_queue(void)
 	return &queues[index];
 }
 
-/* PORT SOURCE_INDEX DESTINATION */
+/* PORT SOURCE_INDEX DESTINATION, which is GID or on InfiniBand [GID]@LID,SL,SOURCE_PATH_BITS */
 static struct ibv_ah_attr read_path(void)
 {
-	struct ibv_ah_attr path = { .is_global = 1, .grh.hop_limit = 64 };
+	struct ibv_ah_attr path = { .grh.hop_limit = 64 };
+	char *gid, *local;
 
 	path.port_num = number();
 	path.grh.sgid_index = number();
-	CHECK_EQ(inet_pton(AF_INET6, word(), &path.grh.dgid), 1);
+	local = word();
+	gid = strsep(&local, "@");
+	if (local)
+		CHECK_EQ(sscanf(local, "%hu,%hhu,%hhu", &path.dlid, &path.sl, &path.src_path_bits), 3);
+	path.is_global = *gid != 0;
+	if (path.is_global)
+		CHECK_EQ(inet_pton(AF_INET6, gid, &path.grh.dgid), 1);
 	return path;
 }
 
@@ -153,6 +160,22 @@ static void aim(void)
 	attr->dest_qp_num = queue->remote_qpn = number();
 	if (queue->end.qp->qp_type == IBV_QPT_UD)
 		queue->ah = CHECK(ibv_create_ah(adapter()->pd, &attr->ah_attr));
+}
+
+/* QUEUE INDEX: picks the P_Key of a connection that is yet to start. */
+static void pkey(void)
+{
+	struct end *end = &read_queue()->end;
+
+	end->attr.pkey_index = number();
+}
+
+/* QUEUE -> SLID SL DLID_PATH_BITS, of the last receive */
+static void source(void)
+{
+	const struct ibv_wc *wc = &read_queue()->last_receive;
+
+	printf("%u %u %u", wc->slid, wc->sl, wc->dlid_path_bits);
 }
 
 /* QUEUE: aims at the sender of the last datagram. */
@@ -335,7 +358,7 @@ static const struct {
 	COMMAND(gids), COMMAND(offloads), COMMAND(create), COMMAND(start), COMMAND(aim),
 	COMMAND(turn), COMMAND(arm), COMMAND(port), COMMAND(receive), COMMAND(post_send),
 	COMMAND(post_large), COMMAND(drain), COMMAND(steer), COMMAND(unsteer), COMMAND(port_event),
-	COMMAND(qp_event),
+	COMMAND(qp_event), COMMAND(pkey), COMMAND(source),
 };
 
 int main(void)

@@ -30,9 +30,11 @@ def unpack(package):
             (package / file.name.removesuffix(".gz")).write_bytes(data)
 
 
-def ipv4_gid(device):
+def default_gid(device):
     """Naming a GID spares every test a slow search of them all."""
     port = Path("/sys/class/infiniband", device, "ports/1")
+    if "InfiniBand" in (port / "link_layer").read_text():
+        return "0"
     return next(
         gid.name
         for gid in port.glob("gids/*")
@@ -68,7 +70,7 @@ def main():
     # The tests hand their children what can't be pickled, and Python 3.14 no longer forks.
     multiprocessing.set_start_method("fork")
     device = os.environ["VRDMA_DEVICE"]
-    wanted, sys.argv[1:] = sys.argv[1:] or [""], ["--dev", device, "--gid", ipv4_gid(device)]
+    wanted, sys.argv[1:] = sys.argv[1:] or [""], ["--dev", device, "--gid", default_gid(device)]
     with tempfile.TemporaryDirectory() as folder:
         unpack(Path(folder, "tests"))
         sys.path[:1] = [folder, f"{folder}/tests"]

@@ -39,12 +39,15 @@ class Cause(IntEnum):
     NO_DESTINATION_GID = 29
     WRONG_PEER = 33
     OFFLOAD = 41
+    PKEY = 49
 
 
 class Event(IntEnum):
     PATH_MIG = 6
     PORT_ACTIVE = 9
     PORT_ERR = 10
+    LID_CHANGE = 11
+    CLIENT_REREGISTER = 17
     GID_CHANGE = 18
 
 

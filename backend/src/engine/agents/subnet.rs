@@ -84,7 +84,7 @@ pub struct Subnet {
 }
 
 fn fresh_state(config: &DeviceConfig, id: PortId) -> PortState {
-    let mut state = PortState::new(config.ports[usize::from(id.port) - 1].guid());
+    let mut state = PortState::new(config.port_guid(id.port));
     let migrates = config.capabilities & CAP_PATH_MIGRATION != 0;
     let capabilities = AGENT_CAPABILITIES | if migrates { AUTOMATIC_MIGRATION } else { 0 };
     info::CAPABILITIES.set(&mut state.info, capabilities);

@@ -53,7 +53,7 @@ impl Infiniband {
             switch_port,
             violations,
             host: Host::default(),
-            state: PortState::new(port.guid()).into(),
+            state: PortState::new(config.port_guid(id.port)).into(),
             lid: Lid(0),
             lmc: 0,
             mail: VecDeque::new(),

@@ -106,7 +106,10 @@ pub fn intercept(
         Ok(Duration::ZERO) if !for_switch => return Ok(None),
         Ok(delay) => manage(sender, |agents, port| match for_switch {
             true => agents.ask_switch((port, &request), counts, delay),
-            false => Ok(agents.subnet.send(request, delay)),
+            false => {
+                agents.subnet.send(request, delay);
+                Ok(())
+            }
         }),
         Err(cause) => Some(Err(cause)),
     };

@@ -83,10 +83,9 @@ pub struct PortConfig {
     pub subnet: Option<Arc<SubnetConfig>>,
 }
 
-impl PortConfig {
-    /// The port GUID, which is the node's with the port's number.
-    pub(in crate::engine) fn guid(&self) -> u64 {
-        let [a, b, c, d, e, f] = self.mac;
-        u64::from_be_bytes([a, b, c, 0xff, 0xfe, d, e, f])
+impl DeviceConfig {
+    /// An InfiniBand port's GUID, which is the node's with the port's number.
+    pub(in crate::engine) fn port_guid(&self, port: u8) -> u64 {
+        u64::from_be_bytes(self.guid) | u64::from(port)
     }
 }

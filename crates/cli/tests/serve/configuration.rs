@@ -156,6 +156,43 @@ fn a_mistake_is_refused_with_its_line_and_the_choices() {
             4,
             &["`v3`", "`v1`, `v2`"],
         ),
+        ("link_layer = 'iwarp'", 1, &["`iwarp`", "infiniband"]),
+        ("sm = 'opensm'", 1, &["`opensm`", "builtin", "external"]),
+        (
+            "switch_ports = 255",
+            1,
+            &["`switch_ports` is 255", "to 254"],
+        ),
+        (
+            "[fabric.default]\nlmc = 8",
+            2,
+            &["`lmc` is 8", "from 0 to 7"],
+        ),
+        (
+            "[[fabric.default.partition]]\npkey = 0x8000",
+            2,
+            &["`pkey`", "invalid"],
+        ),
+        (
+            "[[fabric.default.partition]]\npkey = 1\n[[fabric.default.partition]]\npkey = 0x8001",
+            4,
+            &["a section already"],
+        ),
+        (
+            "[[fabric.default.partition]]\npkey = 1\nfull = ['g:5']",
+            3,
+            &["GUEST:PORT"],
+        ),
+        (
+            "link_layer = 'infiniband'\n[[fabric.default.partition]]\npkey = 1\nfull = ['nobody']",
+            4,
+            &["nobody"],
+        ),
+        (
+            "link_layer = 'infiniband'\n[fabric.defualt]\nlmc = 1",
+            2,
+            &["defualt"],
+        ),
         ("[[port]]\nroce = []", 2, &["empty", "`v1`"]),
         (
             "disable = ['xrd']",

@@ -30,3 +30,8 @@ fn damaged_commands_do_no_harm() {
 fn damaged_rings_do_no_harm() {
     try_many(scenarios::rings);
 }
+
+#[test]
+fn damaged_management_datagrams_do_no_harm() {
+    try_many(scenarios::mads);
+}

@@ -32,6 +32,9 @@ struct ibv_gid_entry adapter_gid(uint8_t port)
 {
 	struct ibv_gid_entry entry;
 
+	if (!ibv_query_gid_ex(adapter()->context, port, 0, &entry, 0) &&
+	    entry.gid_type == IBV_GID_TYPE_IB)
+		return entry;
 	for (uint32_t type = IBV_GID_TYPE_ROCE_V2; type >= IBV_GID_TYPE_ROCE_V1; type--)
 		for (int index = 0; index < 256; index++)
 			if (!ibv_query_gid_ex(adapter()->context, port, index, &entry, 0) &&
@@ -297,6 +300,8 @@ static uintptr_t element_of(const struct ibv_async_event *event)
 {
 	bool port = event->event_type == IBV_EVENT_PORT_ACTIVE ||
 		    event->event_type == IBV_EVENT_PORT_ERR ||
+		    event->event_type == IBV_EVENT_LID_CHANGE ||
+		    event->event_type == IBV_EVENT_CLIENT_REREGISTER ||
 		    event->event_type == IBV_EVENT_GID_CHANGE;
 
 	return port ? (uintptr_t)event->element.port_num : (uintptr_t)event->element.qp;

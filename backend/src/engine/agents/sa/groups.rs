@@ -244,7 +244,7 @@ impl Groups {
         if mgid == 0 {
             let scope = query.get(member::SCOPE).unwrap_or(LINK_LOCAL);
             mgid = ASSIGNED | u128::from(scope) << 112 | u128::from(mlid);
-        } else if mgid & !(0xf << 112) & !0xffff == ASSIGNED {
+        } else if mgid >> 96 == (ASSIGNED >> 96) | u128::from(LINK_LOCAL) << 16 {
             return Err(status::INVALID_REQUEST);
         }
         let mut record = vec![0; member::BYTES];
@@ -264,7 +264,8 @@ impl Groups {
         let possible = SCALES
             .iter()
             .try_for_each(|&(scale, best)| query.fill(scale, best, &mut record));
-        if possible.is_none() || mgid >> 120 != 0xff || state & FULL == 0 {
+        // Of an MGID's flags, only "transient" is defined.
+        if possible.is_none() || !matches!(mgid >> 116, 0xff0 | 0xff1) || state & FULL == 0 {
             return Err(status::INVALID_REQUEST);
         }
         let members = BTreeMap::new();
@@ -284,7 +285,7 @@ impl Groups {
             .by_mgid
             .get(&mgid)
             .and_then(|group| group.members.get(&query.port));
-        own.filter(|&own| own & state != 0)
+        own.filter(|&own| own & state == state)
             .ok_or(status::INVALID_REQUEST)?;
         Ok(self.edit(subnet, mgid, query.port, |own| own & !state, gid))
     }

@@ -19,8 +19,22 @@ struct Service {
     ends: Option<Duration>,
 }
 
+impl Service {
+    fn is(&self, record: &[u8]) -> bool {
+        (IDENTITY.iter()).all(|field| field.is_same(record, &self.record))
+    }
+}
+
 #[derive(Default)]
 pub struct Services(Vec<Service>);
+
+/// Only a trusted query learns the key.
+fn shown(mut record: Vec<u8>, query: &Query<'_>) -> Vec<u8> {
+    if !query.is_trusted() {
+        service::KEY.set(&mut record, 0_u8);
+    }
+    record
+}
 
 impl Services {
     fn expire(&mut self, now: Duration) {
@@ -38,12 +52,7 @@ impl Services {
         let records = self.0.iter().map(|service| &service.record);
         let records =
             records.filter(|record| may_see(record) && query.matches(service::FIELDS, record));
-        collect(records.cloned().map(|mut record| {
-            if !query.is_trusted() {
-                service::KEY.set(&mut record, 0_u8);
-            }
-            record
-        }))
+        collect(records.map(|record| shown(record.clone(), query)))
     }
 
     pub fn register(&mut self, subnet: &Subnet, query: &Query<'_>) -> Result<Vec<u8>, u16> {
@@ -52,11 +61,7 @@ impl Services {
         let mut record = query.record[..service::BYTES].to_vec();
         let lease = query.get(service::LEASE).unwrap_or(u32::MAX);
         service::LEASE.set(&mut record, lease);
-        let is_same = |other: &Service| {
-            IDENTITY
-                .iter()
-                .all(|field| field.is_same(&record, &other.record))
-        };
+        let is_same = |other: &Service| other.is(&record);
         if self
             .0
             .iter()
@@ -79,14 +84,13 @@ impl Services {
             record: record.clone(),
             ends: (lease != u32::MAX).then(|| subnet.now + Duration::from_secs(lease.into())),
         });
-        Ok(record)
+        Ok(shown(record, query))
     }
 
     pub fn delete(&mut self, subnet: &Subnet, query: &Query<'_>) -> Result<Vec<u8>, u16> {
         self.expire(subnet.now);
-        query.require(&[service::ID, service::GID])?;
-        let is_meant =
-            |other: &Service| other.port == query.port && query.matches(IDENTITY, &other.record);
+        // Like opensm, it takes the identity from the record, whatever the component mask says.
+        let is_meant = |other: &Service| other.port == query.port && other.is(&query.record);
         let index = self.0.iter().position(is_meant).ok_or(status::NO_RECORDS)?;
         Ok(self.0.remove(index).record)
     }
