@@ -68,13 +68,17 @@ void vrdma_infiniband_sync(struct vrdma_port *port)
 {
 	struct vrdma_set_infiniband request = {
 		.port = port->number,
-		/* From then on, the core has its QP 0 and QP 1. */
-		.up = port->registered,
 		.capabilities = port->infiniband.capabilities,
 	};
 	struct vrdma_infiniband_port now;
 
 	lockdep_assert_held(&port->lock);
+	/*
+	 * The link trains once the core has its QP 0 and QP 1. It lasts until the
+	 * device is reset, so that users who are being removed can disconnect.
+	 */
+	port->up |= port->registered;
+	request.up = port->up;
 	memcpy(request.description, port->dev->ibdev.node_desc,
 	       sizeof(request.description));
 	if (vrdma_undo(&port->dev->kernel, VRDMA_COMMAND_SET_INFINIBAND, &request,
@@ -143,8 +147,7 @@ int vrdma_modify_port(struct ib_device *ibdev, u32 number, int mask,
 	struct vrdma_port *port = vrdma_port(ibdev, number);
 
 	if (!vrdma_port_is_infiniband(port))
-		return (modify->set_port_cap_mask | modify->clr_port_cap_mask) &
-		       ~IB_PORT_CM_SUP ? -EOPNOTSUPP : 0;
+		return 0;
 	if (mask)
 		return -EOPNOTSUPP;
 	mutex_lock(&port->lock);

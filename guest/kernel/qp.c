@@ -233,7 +233,8 @@ int vrdma_create_qp(struct ib_qp *ibqp, struct ib_qp_init_attr *init,
 	return err;
 }
 
-static int vrdma_read_alt_path(struct vrdma_modify_qp *request,
+static int vrdma_read_alt_path(struct ib_device *ibdev,
+			       struct vrdma_modify_qp *request,
 			       struct ib_udata *udata)
 {
 	struct vrdma_modify_qp_req user;
@@ -247,6 +248,10 @@ static int vrdma_read_alt_path(struct vrdma_modify_qp *request,
 	if (memchr_inv(user.reserved, 0, sizeof(user.reserved)))
 		return -EOPNOTSUPP;
 	if (user.has_alt_path) {
+		/* InfiniBand's go through the core, which has a policy for P_Keys. */
+		if (!rdma_is_port_valid(ibdev, user.alt_address.port) ||
+		    rdma_protocol_ib(ibdev, user.alt_address.port))
+			return -EINVAL;
 		request->mask |= VRDMA_ATTR_ALT_PATH;
 		request->attributes.alt_address = user.alt_address;
 		request->attributes.alt_timeout = user.alt_timeout;
@@ -303,7 +308,7 @@ int vrdma_modify_qp(struct ib_qp *ibqp, struct ib_qp_attr *attr, int mask,
 		vrdma_address_from_attr(&request.attributes.address, &attr->ah_attr);
 	if (mask & IB_QP_ALT_PATH)
 		vrdma_address_from_attr(&request.attributes.alt_address, &attr->alt_ah_attr);
-	err = vrdma_read_alt_path(&request, udata);
+	err = vrdma_read_alt_path(ibqp->device, &request, udata);
 	if (err)
 		return err;
 

@@ -99,7 +99,7 @@ struct vrdma_port {
 
 	/* Guards the three flags, and orders what is told of them. */
 	struct mutex lock;
-	/* The interface is up and has its queues. */
+	/* The interface is up and has its queues, or the InfiniBand link may train. */
 	bool up;
 	/* The RDMA core may be given events. */
 	bool registered;

@@ -234,6 +234,15 @@ static void reset_queues(struct vrdma_qp *qp)
 	vrdma_unlock(&sq->lock);
 }
 
+static bool is_infiniband(struct ibv_context *context, uint8_t port)
+{
+	struct ibv_port_attr attr;
+	struct ibv_query_port cmd;
+
+	return !ibv_cmd_query_port(context, port, &attr, &cmd, sizeof(cmd)) &&
+	       attr.link_layer == IBV_LINK_LAYER_INFINIBAND;
+}
+
 static int set_alt_path(struct ibv_qp *ibqp, const struct ibv_qp_attr *attr,
 			struct vrdma_modify_qp_req *req)
 {
@@ -255,13 +264,13 @@ int vrdma_modify_qp(struct ibv_qp *ibqp, struct ibv_qp_attr *attr, int mask)
 
 	if ((mask & IBV_QP_RATE_LIMIT) || to_vqp(ibqp)->rss_table)
 		return EOPNOTSUPP;
-	if (mask & IBV_QP_ALT_PATH) {
+	if ((mask & IBV_QP_ALT_PATH) && !is_infiniband(ibqp->context, attr->alt_port_num)) {
 		error = set_alt_path(ibqp, attr, &cmd.driver);
 		if (error)
 			return error;
+		mask &= ~IBV_QP_ALT_PATH;
 	}
-	error = ibv_cmd_modify_qp_ex(ibqp, attr, mask & ~IBV_QP_ALT_PATH, &cmd.core, sizeof(cmd),
-				     &resp, sizeof(resp));
+	error = ibv_cmd_modify_qp_ex(ibqp, attr, mask, &cmd.core, sizeof(cmd), &resp, sizeof(resp));
 	if (!error && (mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_RESET)
 		reset_queues(to_vqp(ibqp));
 	return error;

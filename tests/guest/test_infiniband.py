@@ -21,6 +21,7 @@ from test_rdma_core import RUNNER, names_in, run_suite
 
 KIB, MIB = 1 << 10, 1 << 20
 GRH_FLAG = 1
+CARRIER = "cat /sys/class/net/vrdma0p1/carrier"
 # The entries of the manual's partitions: full and limited members, and limited ones alone.
 MIXED, LIMITED = 1, 2
 
@@ -339,6 +340,25 @@ def test_wireshark_decodes_the_lrh_and_the_mads(lab):
     assert frames("infiniband.mad.method == 0x92 && infiniband.rmpp.rmpptype == 1") == 3
     assert frames(f"icmp.type == 8 && infiniband.lrh.slid == {near} && infiniband.lrh.dlid == {far}") == 1
     assert frames("infiniband.grh && infiniband.lrh.sl == 2 && infiniband.bth.opcode == 17") == 2
+
+
+def test_reset_waits_for_ipoib(lab):
+    lab.vrdma("link", "g1:1", "down")
+    wait_until(lambda: lab.run("g1", CARRIER).stdout == "0\n", "the carrier to go")
+    lab.reset()
+    assert lab.run("g1", CARRIER).stdout == "1\n"
+
+
+def test_the_kernels_users_can_disconnect_while_the_driver_is_removed(lab):
+    connections = "rdma resource show cm_id"
+    with storage.recipe(lab, "start the NVMe target", "stop the NVMe target"):
+        manual.start(lab, "connect to the NVMe target").wait()
+        assert "CONNECT" in lab.run("g0", connections).stdout
+        lab.run("g1", "rmmod vrdma")
+        assert port_of(lab, "g1")["infiniband"]["state"] == "DOWN"
+        assert "CONNECT" not in lab.run("g0", connections).stdout
+    lab.run("g1", "modprobe vrdma && lab-network")
+    await_ping(lab)
 
 
 def test_rdma_cores_suite_has_no_failure_and_skips_only_what_needs_ethernet(lab):

@@ -134,7 +134,10 @@ fn use_remaining_commands(context: &Context) -> Result<()> {
             ..Default::default()
         },
     )?;
-    context.command::<()>(Command::ReportProgram, &vrdma_abi::Program::default())?;
+    context.command::<()>(
+        Command::ReportProgram,
+        &vrdma_frontend::abi::Program::default(),
+    )?;
     resize_queues(&mut program)?;
     program.srqs[0].arm(1)?;
     program.srqs[0].query()?;

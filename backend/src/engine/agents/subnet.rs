@@ -214,7 +214,10 @@ impl Subnet {
 
     pub fn unplug(&mut self, port: u8) {
         self.set_link(port, false);
-        self.ports[usize::from(port)].peer = None;
+        let own = &mut self.ports[usize::from(port)];
+        (own.peer, own.cleared) = (None, Counts::default());
+        // The next guest to get this port has done nothing to it.
+        self.enable(port);
     }
 
     /// Takes note of what the port's own side says. One whose driver has left forgets everything.

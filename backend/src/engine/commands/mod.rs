@@ -61,6 +61,7 @@ pub fn run(
     let result = catch_unwind(AssertUnwindSafe(|| call.run(request))).unwrap_or_else(|_| {
         call.hca
             .fail("the daemon panicked while running its command");
+        super::device::publish(switch, call.hca);
         Err(Cause::DeviceFailed)
     });
     let mut status = ReplyHeader::default();

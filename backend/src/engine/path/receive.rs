@@ -122,8 +122,14 @@ pub fn find_connected(
                 }
             }
     };
+    // With an LMC, both paths may lead to one port. And a peer says that it has migrated until it is
+    // armed again, so a packet that fits both equally stays on the first.
+    let fit = |path: &Address| {
+        let is_exact = (header.local).is_some_and(|local| local.slid.0 == path_of(path).dlid);
+        leads_back(path).then_some(is_exact)
+    };
     let is_asked_to_move = migrated && qp.is_armed();
-    if is_asked_to_move && leads_back(&qp.attributes.alt_address) {
+    if is_asked_to_move && fit(&qp.attributes.alt_address) > fit(&qp.attributes.address) {
         link_state::migrate(hca, handle);
     } else if !leads_back(&qp.attributes.address) {
         let cause = wrong_peer(hca, qp);

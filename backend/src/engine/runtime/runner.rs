@@ -104,11 +104,16 @@ impl Runner {
 
     /// A panic fails this device alone.
     fn guarded_turn(&mut self, device: &Device, hca: &mut Hca, purpose: Purpose) -> Activity {
+        let was_working = hca.is_working();
         let turn = AssertUnwindSafe(|| self.try_turn(device, hca, purpose));
-        catch_unwind(turn).unwrap_or_else(|_| {
+        let activity = catch_unwind(turn).unwrap_or_else(|_| {
             hca.fail("the daemon panicked while serving it");
             Activity::Asleep(None)
-        })
+        });
+        if was_working && !hca.is_working() {
+            device::publish(&self.shared.switch, hca);
+        }
+        activity
     }
 
     #[inline]

@@ -254,7 +254,12 @@ class Lab:
                 f"{folder}/{port['port']}/state" for port in device["ports"] if port["active"]
             ]
             loop = f"while grep -q DOWN {' '.join(active)} /dev/null; do sleep 0.05; done"
-            waits.append(self.start(guest, loop, "--outside"))
+            # IPoIB has to join its group again, unless the test has left its interface down.
+            for port in device["ports"]:
+                if port["active"] and "infiniband" in port:
+                    carrier = f"/sys/class/net/vrdma{index or 0}p{port['port']}/carrier"
+                    loop += f"; timeout 30 sh -c 'while grep -qs 0 {carrier}; do sleep 0.05; done'"
+            waits.append(self.start(guest, loop + "; true", "--outside"))
         for wait in waits:
             wait.wait()
 

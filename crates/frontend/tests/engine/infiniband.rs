@@ -218,3 +218,36 @@ fn a_driver_from_before_infiniband_is_refused_only_by_such_a_port() -> Test {
     assert!(greet(&guest).is_err());
     greet(&bed.guest()?).map(drop)
 }
+
+#[test]
+fn a_peer_follows_a_migration_between_two_lids_of_one_port_and_only_once() -> Test {
+    let (_bed, first, second) = guests(&subnet(|subnet| subnet.lmc = 1))?;
+    let (a, b) = Endpoint::pair(&first, &second, Rc)?;
+    let arm = |own: &Endpoint, peer: &Endpoint, bits: u8| {
+        let dlid = peer.qp.port.infiniband()?.lid + u16::from(bits);
+        let attributes = QpAttributes {
+            alt_address: own
+                .qp
+                .port
+                .address_at(dlid, |path| path.source_path_bits = bits),
+            migration_state: MigrationState::Rearm as u8,
+            ..Default::default()
+        };
+        (own.qp).modify(ATTR_ALT_PATH | ATTR_MIGRATION_STATE, &attributes)
+    };
+    let migrations = || {
+        events(&second)
+            .iter()
+            .filter(|event| event.0 == PathMig)
+            .count()
+    };
+    arm(&a, &b, 1)?;
+    arm(&b, &a, 1)?;
+    (a.qp).modify(ATTR_MIGRATION_STATE, &QpAttributes::default())?;
+    a.run(&poke(&b))?;
+    assert_eq!(migrations(), 1);
+    arm(&b, &a, 0)?;
+    a.run(&poke(&b))?;
+    assert_eq!(migrations(), 0);
+    Ok(())
+}

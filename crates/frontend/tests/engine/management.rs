@@ -125,6 +125,9 @@ fn a_table_comes_in_segments_as_far_as_the_window_allows() -> Test {
     assert_eq!(more(1, 2)?, [(2, 1)]);
     assert_eq!(more(2, 99)?, [(3, 1), (4, 5)]);
     assert_eq!(more(4, 99)?, []);
+    // A client that asks again goes on from what it has.
+    assert_eq!(a.query(request), first);
+    assert_eq!(more(3, 99)?, [(4, 5)]);
     Ok(())
 }
 
@@ -165,4 +168,40 @@ fn rules_make_the_administrator_slow_or_silent() -> Test {
     bed.advance(Duration::from_secs(1));
     assert_eq!([a.gsi.take()?.len(), b.gsi.take()?.len()], [1, 0]);
     Ok(())
+}
+
+#[test]
+fn a_switch_port_that_a_guest_has_disabled_serves_the_next_guest() -> Test {
+    let subnet = SubnetConfig {
+        switch_ports: 2,
+        ..Default::default()
+    };
+    let bed = Testbed::default();
+    let _stays = bed.infiniband_guest(1, &subnet)?;
+    {
+        let guest = bed.infiniband_guest(1, &subnet)?;
+        let smi = MadAgent::new(&guest.open_privileged()?, Smi, 1)?;
+        let port_info = |method| Mad::new(Mad::SUBNET, method, PORT_INFO, 2).directed(&[1]);
+        let old = smi.ask(PERMISSIVE, &port_info(GET).0)?[0];
+        let disable = (port_info(SET).with(Mad::SMP_DATA, &old.0[Mad::SMP_DATA..][..64]))
+            .with(Mad::SMP_DATA + 32, &[0, 0x30]);
+        smi.ask(PERMISSIVE, &disable.0)?;
+        assert_eq!(guest.port(1)?.infiniband()?.state, 1);
+    }
+    assert_eq!(
+        bed.infiniband_guest(1, &subnet)?
+            .port(1)?
+            .infiniband()?
+            .state,
+        4
+    );
+    Ok(())
+}
+
+#[test]
+fn a_service_belongs_to_the_port_that_it_names() {
+    let (_bed, [a, b]) = nodes(SubnetManager::Builtin);
+    let service = Mad::query(SET, 0x31, 0x03, &[&[7; 8], &a.port().gids[0][..]].concat());
+    let accepted = [&b, &a, &b].map(|node| node.query(service).status() == 0);
+    assert_eq!(accepted, [true, true, false]);
 }

@@ -14,7 +14,7 @@ use crate::engine::wire::mad::layouts::member_record as member;
 use crate::engine::wire::mad::{Field, set_fields};
 
 /// So that no guest can use up the multicast LIDs.
-const MAX_GROUPS_OF_A_PORT: usize = 1024;
+const MAX_GROUPS_OF_A_PORT: usize = 512;
 
 /// Bits of JoinState: the members that keep a group alive, and those that get its packets.
 const FULL: u8 = 0b1001;
@@ -227,6 +227,9 @@ impl Groups {
         }
         if let Some(group) = new {
             mgid = member::MGID.get(&group.record);
+            if self.by_mgid.contains_key(&mgid) {
+                return Err(status::NO_RESOURCES);
+            }
             self.by_mgid.insert(mgid, group);
             self.notices
                 .push(trap::about_gid(subnet, trap::GROUP_CREATED, mgid));

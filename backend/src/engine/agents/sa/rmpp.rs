@@ -119,10 +119,10 @@ impl Transfers {
                 return true;
             }
             let [received, last] = [sa::SEGMENT, sa::LENGTH].map(|field| field.get::<usize>(mad));
-            let goes_on = sa::RMPP_TYPE.get::<u8>(mad) == ACK
-                && received <= transfer.sent
-                && received < transfer.segments();
+            let goes_on = sa::RMPP_TYPE.get::<u8>(mad) == ACK && received < transfer.segments();
             if goes_on {
+                // A client that has asked again still has the segments of its first try.
+                transfer.sent = transfer.sent.max(received);
                 transfer.send_up_to(subnet, last.min(received + MAX_WINDOW), Duration::ZERO);
             }
             goes_on

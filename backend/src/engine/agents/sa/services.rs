@@ -62,11 +62,9 @@ impl Services {
         let lease = query.get(service::LEASE).unwrap_or(u32::MAX);
         service::LEASE.set(&mut record, lease);
         let is_same = |other: &Service| other.is(&record);
-        if self
-            .0
-            .iter()
-            .any(|other| is_same(other) && other.port != query.port)
-        {
+        // A port may register for another, and never against it.
+        let is_own = service::GID.get::<u128>(&record) == query.own_port(subnet)?.port_gid();
+        if !is_own && (self.0.iter()).any(|other| is_same(other) && other.port != query.port) {
             return Err(status::INVALID_REQUEST);
         }
         self.0.retain(|other| !is_same(other));
