@@ -358,7 +358,8 @@ def test_the_kernels_users_can_disconnect_while_the_driver_is_removed(lab):
         assert port_of(lab, "g1")["infiniband"]["state"] == "DOWN"
         assert "CONNECT" not in lab.run("g0", connections).stdout
     lab.run("g1", "modprobe vrdma && lab-network")
-    await_ping(lab)
+    address = lab.run("g1", "cat /sys/class/net/vrdma0p1/address").stdout.strip()
+    wait_until(lambda: address in lab.run("g0", "ip neighbour").stdout, "g0 to hear of it")
 
 
 def test_rdma_cores_suite_has_no_failure_and_skips_only_what_needs_ethernet(lab):
