@@ -106,7 +106,7 @@ impl Ring {
 
     /// Writes the next entry from any pieces, each padded to 16 bytes, whether or not its slot is
     /// free. The first four bytes are replaced by the stamp. It rings no doorbell.
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, head: &[u8], tail: &[&[u8]]) -> Result<()> {
         let padded = |piece: &[u8]| piece.len().next_multiple_of(16);
         let bytes = padded(head) + tail.iter().map(|piece| padded(piece)).sum::<usize>();

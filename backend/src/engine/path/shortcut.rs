@@ -6,6 +6,8 @@
 //! at the first doubt the request is left in its ring for the full path. The front end's
 //! `differential` test holds the two to the same bytes, completions, counters and events.
 
+use std::sync::Arc;
+
 use vrdma_abi::{QpState, QpType, WcOpcode};
 
 use super::sender::Sender;
@@ -40,6 +42,17 @@ struct Granted {
 }
 
 impl Granted {
+    /// The memory of a request, if that lies within what is known.
+    #[inline(always)]
+    fn find(&self, (key, address, length): (u32, u64, u32)) -> Option<Span> {
+        let offset = address.checked_sub(self.address)?;
+        let fits = key == self.key && self.span.length.saturating_sub(offset) >= length.into();
+        fits.then(|| Span {
+            address: self.span.address + offset,
+            length: length.into(),
+        })
+    }
+
     /// The memory of a request. Asks `grant` unless that lies within what is known.
     #[inline(always)]
     fn locate<'s, 'k>(
@@ -48,19 +61,20 @@ impl Granted {
         (one, many): (&'s mut Span, &'s mut Vec<Span>),
         grant: impl FnOnce() -> Result<Grant<'k>, Cause>,
     ) -> Option<&'s [Span]> {
-        let mut offset = address.wrapping_sub(self.address);
-        let room = self.span.length.saturating_sub(offset);
-        if key != self.key || address < self.address || room < length.into() {
-            let grant = grant().ok()?;
-            let span = grant.first_span()?;
-            if span.length < length.into() {
-                many.clear();
-                grant.resolve(0, length, many);
-                return Some(many);
+        *one = match self.find((key, address, length)) {
+            Some(span) => span,
+            None => {
+                let grant = grant().ok()?;
+                let span = grant.first_span()?;
+                if span.length < length.into() {
+                    many.clear();
+                    grant.resolve(0, length, many);
+                    return Some(many);
+                }
+                *self = Self { key, address, span };
+                self.find((key, address, length))?
             }
-            (*self, offset) = (Self { key, address, span }, 0);
-        }
-        (one.address, one.length) = (self.span.address + offset, length.into());
+        };
         Some(std::slice::from_ref(one))
     }
 }
@@ -137,18 +151,15 @@ fn serve_all<'t>(
 ) -> Psn {
     let (kind, mut next) = (first.kind, Some(first));
     let (mut messages, mut bytes, mut packets) = (0, 0, 0);
-    let mut granted = <[Granted; 2]>::default();
+    let (mut granted, mut peer_ram) = (<[Granted; 2]>::default(), None);
     while let Some(wr) = next.filter(|wr| wr.kind == kind && sender.turn.budget > 0)
         && carry(sender, peer, &wr, (&mut granted, spans)).is_some()
     {
         let length = wr.sge.length;
-        psn = psn.after(length, sender.source.mtu);
-        (messages, bytes) = (messages + 1, bytes + length);
-        packets += sender.source.mtu.packets(length);
         sender.turn.spend(length);
         let qp = &mut sender.hca.objects.qps[sender.handle];
         let Some(send) = &mut qp.send else { break };
-        let index = send.ring.skip(sender.turn.ram);
+        let (index, mut count) = (send.ring.skip(sender.turn.ram), 1);
         if qp.signals(wr.flags) {
             let completion = WorkCompletion {
                 wr_id: wr.wr_id,
@@ -156,7 +167,16 @@ fn serve_all<'t>(
                 ..WorkCompletion::new(wr.completes_as, length)
             };
             completion::signal_send(sender.hca, sender.handle, completion);
+        } else if kind != MessageKind::Send {
+            if peer_ram.is_none() {
+                let hca = sender.turn.peers.reach(sender.hca, &peer.endpoint.device);
+                peer_ram = hca.ok().map(|hca| Arc::clone(&hca.ram));
+            }
+            count += (peer_ram.as_ref()).map_or(0, |ram| carry_alike(sender, ram, &wr, &granted));
         }
+        let more = count * sender.source.mtu.packets(length);
+        psn = Psn::new(psn.get() + more);
+        (messages, bytes, packets) = (messages + count, bytes + count * length, packets + more);
         sender.turn.advanced = true;
         next = peek(sender);
         // Here and not in the caller, so that what comes needs no new look at the peer.
@@ -171,6 +191,45 @@ fn serve_all<'t>(
         (hca.port_mut(peer.endpoint.id.port)).count_served(kind, messages, (bytes, packets));
     }
     psn
+}
+
+/// Serves the unsignaled WRITEs or READs that follow `first`, have its length and stay within
+/// `granted`, and counts them. They change no object, so none is looked at again.
+#[inline(never)]
+fn carry_alike(
+    sender: &mut Sender,
+    peer_ram: &GuestRam,
+    first: &SimpleWr,
+    [near, far]: &[Granted; 2],
+) -> u32 {
+    let Some(send) = &mut sender.hca.objects.qps[sender.handle].send else {
+        return 0;
+    };
+    let (ram, length, mut count) = (sender.turn.ram, first.sge.length, 0);
+    send.ring.skip_while(ram, |wr| {
+        let is_done = sender.turn.budget > 0
+            && (wr.kind, wr.sge.length) == (first.kind, length)
+            && !wr.flags.contains(SendFlags::SIGNALED)
+            && (near.find((wr.sge.lkey, wr.sge.address, length)))
+                .zip(far.find((wr.rkey.0, wr.remote_address, length)))
+                .and_then(|(here, there)| copy(wr.kind, (ram, &[here]), (peer_ram, &[there])))
+                .is_some();
+        if is_done {
+            sender.turn.spend(length);
+            count += 1;
+        }
+        is_done
+    });
+    count
+}
+
+#[inline(always)]
+fn copy(kind: MessageKind, here: (&GuestRam, &[Span]), there: (&GuestRam, &[Span])) -> Option<()> {
+    let (from, to) = match kind {
+        MessageKind::Read => (there, here),
+        _ => (here, there),
+    };
+    Payload::Guest(from.0, from.1).copy_to(to.0, to.1).ok()
 }
 
 /// Returns nothing if the full path must take over, and has then done nothing that it won't do again.
@@ -210,16 +269,10 @@ fn carry<'t>(
         let range = (wr.remote_address, length.into());
         (hca.objects.keys).grant(wr.rkey, (peer.pd, peer.qp), remote, range)
     })?;
-    let (from, to) = match wr.kind {
-        MessageKind::Read => ((&*hca.ram, there), (ram, here)),
-        _ => ((ram, here), (&*hca.ram, there)),
-    };
-    match (from.1, to.1) {
+    match (here, there) {
         // The same, which the compiler then makes without loops.
-        (&[source], &[target]) => Payload::Guest(from.0, &[source])
-            .copy_to(to.0, &[target])
-            .ok(),
-        _ => Payload::Guest(from.0, from.1).copy_to(to.0, to.1).ok(),
+        (&[here], &[there]) => copy(wr.kind, (ram, &[here]), (&hca.ram, &[there])),
+        _ => copy(wr.kind, (ram, here), (&hca.ram, there)),
     }
 }
 

@@ -70,6 +70,14 @@ pub trait SendRing: WorkRing {
     /// Moves past the request that `peek_simple` has returned, and returns its index.
     fn skip(&mut self, ram: &GuestRam) -> u32;
 
+    /// Moves past simple requests for as long as `serve` says that it has done them.
+    #[inline(always)]
+    fn skip_while(&mut self, ram: &GuestRam, mut serve: impl FnMut(&SimpleWr) -> bool) {
+        while self.peek_simple(ram).is_some_and(|wr| serve(&wr)) {
+            self.skip(ram);
+        }
+    }
+
     /// Has the processor start to fetch the next requests.
     #[inline]
     fn prefetch(&self, _ram: &GuestRam) {}

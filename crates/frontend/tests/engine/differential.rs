@@ -147,12 +147,26 @@ fn recipe() -> impl Strategy<Value = Recipe> {
     (0..7_usize, [0..64_usize, 0..64], length, 0..8_u8, 0..60_u8)
 }
 
+/// Half of the requests have the opcode and the length of the one before.
+fn recipes() -> impl Strategy<Value = Vec<Recipe>> {
+    prop::collection::vec((recipe(), any::<bool>()), 1..40).prop_map(|drawn| {
+        let mut recipes: Vec<Recipe> = Vec::new();
+        for (mut recipe, is_alike) in drawn {
+            if let Some(last) = recipes.last().filter(|_| is_alike) {
+                (recipe.0, recipe.2) = (last.0, last.2);
+            }
+            recipes.push(recipe);
+        }
+        recipes
+    })
+}
+
 proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
     fn lists_hooks_and_the_shortcut_change_no_byte_completion_counter_or_event(
-        recipes in prop::collection::vec(recipe(), 1..40),
+        recipes in recipes(),
         oddity in 0..18_u8,
         selectors in prop::sample::subsequence(&SELECTORS, 0..3),
     ) {
