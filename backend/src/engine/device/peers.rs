@@ -8,6 +8,7 @@ use parking_lot::MutexGuard;
 
 use super::{Device, Switch, Topology};
 use crate::engine::objects::{Hca, notify};
+use crate::memory::GuestRam;
 
 /// Why a peer's lock could not be had.
 #[derive(Clone, Copy)]
@@ -68,6 +69,16 @@ impl<'t> Peers<'t> {
             .as_mut()
             .map(|peer| &mut *peer.1)
             .ok_or(Contended::TimedOut)
+    }
+
+    /// The memory of `target`, if that is the device with the `local` memory or the last one reached.
+    #[inline]
+    pub fn ram<'a>(&'a self, local: &'a GuestRam, target: &Arc<Device>) -> Option<&'a GuestRam> {
+        if std::ptr::eq(Arc::as_ptr(target), self.device) {
+            return Some(local);
+        }
+        let (device, hca) = self.locked.as_ref()?;
+        Arc::ptr_eq(device, target).then_some(&*hca.ram)
     }
 
     /// The last peer that was reached.

@@ -55,7 +55,12 @@ pub struct Turn<'t> {
 impl Turn<'_> {
     #[inline]
     pub(super) fn spend(&mut self, bytes: u32) {
-        self.budget = self.budget.saturating_sub(bytes.saturating_add(STEP_COST));
+        self.budget = Self::left_after(self.budget, bytes);
+    }
+
+    #[inline]
+    pub(super) fn left_after(budget: u32, bytes: u32) -> u32 {
+        budget.saturating_sub(bytes.saturating_add(STEP_COST))
     }
 }
 

@@ -6,11 +6,9 @@
 //! at the first doubt the request is left in its ring for the full path. The front end's
 //! `differential` test holds the two to the same bytes, completions, counters and events.
 
-use std::sync::Arc;
-
 use vrdma_abi::{QpState, QpType, WcOpcode};
 
-use super::sender::Sender;
+use super::sender::{Sender, Turn};
 use super::{connected, points, receive, spin};
 use crate::engine::device::Endpoint;
 use crate::engine::mr::Grant;
@@ -151,9 +149,11 @@ fn serve_all<'t>(
 ) -> Psn {
     let (kind, mut next) = (first.kind, Some(first));
     let (mut messages, mut bytes, mut packets) = (0, 0, 0);
-    let (mut granted, mut peer_ram) = (<[Granted; 2]>::default(), None);
-    while let Some(wr) = next.filter(|wr| wr.kind == kind && sender.turn.budget > 0)
-        && carry(sender, peer, &wr, (&mut granted, spans)).is_some()
+    let mut granted = <[Granted; 2]>::default();
+    while let Some(wr) = &next
+        && wr.kind == kind
+        && sender.turn.budget > 0
+        && carry(sender, peer, wr, (&mut granted, spans)).is_some()
     {
         let length = wr.sge.length;
         sender.turn.spend(length);
@@ -168,11 +168,7 @@ fn serve_all<'t>(
             };
             completion::signal_send(sender.hca, sender.handle, completion);
         } else if kind != MessageKind::Send {
-            if peer_ram.is_none() {
-                let hca = sender.turn.peers.reach(sender.hca, &peer.endpoint.device);
-                peer_ram = hca.ok().map(|hca| Arc::clone(&hca.ram));
-            }
-            count += (peer_ram.as_ref()).map_or(0, |ram| carry_alike(sender, ram, &wr, &granted));
+            count += carry_alike(sender, peer, wr, &granted);
         }
         let more = count * sender.source.mtu.packets(length);
         psn = Psn::new(psn.get() + more);
@@ -198,28 +194,35 @@ fn serve_all<'t>(
 #[inline(never)]
 fn carry_alike(
     sender: &mut Sender,
-    peer_ram: &GuestRam,
+    peer: &Peer<'_>,
     first: &SimpleWr,
     [near, far]: &[Granted; 2],
 ) -> u32 {
-    let Some(send) = &mut sender.hca.objects.qps[sender.handle].send else {
+    let (ram, length, mut count) = (sender.turn.ram, first.sge.length, 0);
+    let peer_ram = sender.turn.peers.ram(ram, &peer.endpoint.device);
+    let (Some(send), Some(peer_ram)) = (&mut sender.hca.objects.qps[sender.handle].send, peer_ram)
+    else {
         return 0;
     };
-    let (ram, length, mut count) = (sender.turn.ram, first.sge.length, 0);
-    send.ring.skip_while(ram, |wr| {
-        let is_done = sender.turn.budget > 0
-            && (wr.kind, wr.sge.length) == (first.kind, length)
-            && !wr.flags.contains(SendFlags::SIGNALED)
-            && (near.find((wr.sge.lkey, wr.sge.address, length)))
-                .zip(far.find((wr.rkey.0, wr.remote_address, length)))
-                .and_then(|(here, there)| copy(wr.kind, (ram, &[here]), (peer_ram, &[there])))
-                .is_some();
-        if is_done {
-            sender.turn.spend(length);
-            count += 1;
-        }
-        is_done
-    });
+    let mut budget = sender.turn.budget;
+    send.ring.skip_while(
+        ram,
+        #[inline(always)]
+        |wr| {
+            let is_done = budget > 0
+                && (wr.kind, wr.sge.length) == (first.kind, length)
+                && !wr.flags.contains(SendFlags::SIGNALED)
+                && (near.find((wr.sge.lkey, wr.sge.address, length)))
+                    .zip(far.find((wr.rkey.0, wr.remote_address, length)))
+                    .and_then(|(here, there)| copy(wr.kind, (ram, &[here]), (peer_ram, &[there])))
+                    .is_some();
+            if is_done {
+                (budget, count) = (Turn::left_after(budget, length), count + 1);
+            }
+            is_done
+        },
+    );
+    sender.turn.budget = budget;
     count
 }
 
