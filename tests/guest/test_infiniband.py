@@ -93,9 +93,15 @@ def test_ports_are_active_and_the_tools_agree_with_the_daemon(lab):
     ]
     assert field(ethernet, "Link layer") == "Ethernet"
     guid = far["guid"].replace(":", "")
-    assert re.search(rf'^\[{far["switch_port"]}\].*\({guid[1:]}\).*"vrdma g1" lid {far["lid"]} 4xEDR', found, re.M)
+    assert re.search(
+        rf'^\[{far["switch_port"]}\].*\({guid[1:]}\).*"vrdma g1" lid {far["lid"]} 4xEDR',
+        found,
+        re.M,
+    )
     assert links.count("Active/  LinkUp") == 8
-    assert f"{far['lid']:#06x} {far['switch_port']:03} : (Channel Adapter portguid 0x{guid}" in routes
+    assert (
+        f"{far['lid']:#06x} {far['switch_port']:03} : (Channel Adapter portguid 0x{guid}" in routes
+    )
     assert "9 valid lids" in routes
     assert f"[{far['switch_port']}] -> ca port {{0x{guid}}}[1]" in trace
     assert (field(info, r"\nLid"), field(info, "LinkState")) == (str(far["lid"]), "Active")
@@ -147,14 +153,18 @@ def test_the_same_rping_runs_on_either_link_layer(lab, server):
     address = lab.run("g1", f"getent hosts {server}").stdout.split()[0]
     source = f" -I {address[:-1]}2" * (server == "g0p2")
     with lab.counting("g0", int(address.split(".")[2])) as counted:
-        lab.client_server(f"rping -s -V -C 5 -a {address}", f"rping -c -V -C 5 -a {address}{source}")
+        lab.client_server(
+            f"rping -s -V -C 5 -a {address}", f"rping -c -V -C 5 -a {address}{source}"
+        )
     assert counted["rx_sends"] >= 10
 
 
 @pytest.mark.parametrize("kind", [Type.RC, Type.UC, Type.UD])
 def test_loopback_within_a_port_and_between_ports(lab, g0, kind):
     for port in 1, 2:
-        check_both_ways(*connect(g0.qp(kind, place(lab, "g0")), g0.qp(kind, place(lab, "g0", port))))
+        check_both_ways(
+            *connect(g0.qp(kind, place(lab, "g0")), g0.qp(kind, place(lab, "g0", port)))
+        )
 
 
 @pytest.mark.parametrize("grh", [False, True])
@@ -204,7 +214,11 @@ def test_a_qp_migrates_when_its_guest_disables_its_port(lab, g0, g1):
 
 def test_no_guest_can_reprogram_another(lab):
     far = port_of(lab, "g1")["infiniband"]
-    for words in f"1 {far['switch_port']} disable", f"{far['lid']} 1 lid 77", f"{far['lid']} 1 down":
+    for words in (
+        f"1 {far['switch_port']} disable",
+        f"{far['lid']} 1 lid 77",
+        f"{far['lid']} 1 down",
+    ):
         assert lab.run("g0", f"ibportstate {words}", check=False).returncode != 0
     assert port_of(lab, "g1")["infiniband"] == far
 
@@ -278,7 +292,9 @@ def test_libfabric(lab, endpoint):
 
 
 def test_multicast(lab):
-    receive, send = (stacks.recipe(f"mckey -b 198.18.1.{host}").replace("4000", "2000") for host in (1, 2))
+    receive, send = (
+        stacks.recipe(f"mckey -b 198.18.1.{host}").replace("4000", "2000") for host in (1, 2)
+    )
     with over_infiniband(lab, 32 * 2000):
         receiver = lab.start("g0", f"stdbuf -oL {receive}").wait_for("joined")
         lab.run("g1", send)
@@ -286,7 +302,10 @@ def test_multicast(lab):
 
 
 def test_nvme(lab):
-    with storage.recipe(lab, "start the NVMe target", "stop the NVMe target"), storage.nvme_host(lab):
+    with (
+        storage.recipe(lab, "start the NVMe target", "stop the NVMe target"),
+        storage.nvme_host(lab),
+    ):
         storage.verify(lab, "/dev/nvme0n1")
 
 
@@ -338,7 +357,10 @@ def test_wireshark_decodes_the_lrh_and_the_mads(lab):
     assert frames("_ws.malformed || _ws.expert.severity >= error") == 0
     assert frames("infiniband.lrh.vl == 15 && infiniband.nodeinfo.numports == 64") == 1
     assert frames("infiniband.mad.method == 0x92 && infiniband.rmpp.rmpptype == 1") == 3
-    assert frames(f"icmp.type == 8 && infiniband.lrh.slid == {near} && infiniband.lrh.dlid == {far}") == 1
+    assert (
+        frames(f"icmp.type == 8 && infiniband.lrh.slid == {near} && infiniband.lrh.dlid == {far}")
+        == 1
+    )
     assert frames("infiniband.grh && infiniband.lrh.sl == 2 && infiniband.bth.opcode == 17") == 2
 
 
@@ -378,13 +400,18 @@ def test_rdma_cores_suite_has_no_failure_and_skips_only_what_needs_ethernet(lab)
 
 def test_the_manuals_first_command_works():
     first = manual.command("infiniband", "vrdma lab run")
-    manual.on_host(f"{first} --name {harness.pytest_vrdma.lab_name()} --expect-rdma").wait(LAB_TIMEOUT)
+    manual.on_host(f"{first} --name {harness.pytest_vrdma.lab_name()} --expect-rdma").wait(
+        LAB_TIMEOUT
+    )
 
 
 def test_osmtest_passes_the_flows_that_the_manual_names_and_management_is_no_rdma():
     flows = "cd /tmp; for flow in c s m e t; do osmtest -f $flow; done"
     words = ["lab", "run", "--link-layer=infiniband", "--expect-rdma", "--guests=1"]
-    words += [f"--name={harness.pytest_vrdma.lab_name()}", f"--package={','.join(harness.pair_packages())}"]
+    words += [
+        f"--name={harness.pytest_vrdma.lab_name()}",
+        f"--package={','.join(harness.pair_packages())}",
+    ]
     result = vrdma(*words, "--", "sh", "-c", flows, check=False, timeout=LAB_TIMEOUT)
     assert re.findall(r'TEST ".*" (\w+)', result.stdout) == ["PASS"] * 5, result.stdout
     assert result.returncode != 0 and "RDMA" in result.stderr
