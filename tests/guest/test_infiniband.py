@@ -9,15 +9,15 @@ import re
 import subprocess
 
 import pytest
+import test_kernel_users as storage
+import test_stacks as stacks
 from pytest_vrdma import LAB_TIMEOUT, vrdma, wait_until
+from test_rdma_core import RUNNER, names_in, run_suite
 
 import harness
 import manual
-import test_kernel_users as storage
-import test_stacks as stacks
 from puppet import Cause, Event, Gid, Status, Type, check_both_ways, check_delivery, connect
 from stock import with_stock
-from test_rdma_core import RUNNER, names_in, run_suite
 
 KIB, MIB = 1 << 10, 1 << 20
 GRH_FLAG = 1

@@ -2,10 +2,10 @@
 
 import pytest
 from pytest_vrdma import wait_until
+from test_infiniband import await_ping, lid_of, place, port_of, texts
 
 import harness
 from puppet import Type, check_both_ways, connect
-from test_infiniband import await_ping, lid_of, place, port_of, texts
 
 # A standby gives its master up after a second, and not after 40.
 OPENSM = (
