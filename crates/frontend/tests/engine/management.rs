@@ -22,12 +22,12 @@ struct Node {
 
 impl Node {
     fn port(&self) -> InfinibandPort {
-        self.smi.0.qp.port.infiniband().unwrap()
+        self.smi.0.qp.port.infiniband().expect("an InfiniBand port")
     }
 
     #[track_caller]
     fn query(&self, mad: Mad) -> Mad {
-        let answers = self.gsi.ask(SWITCH, &mad.0).unwrap();
+        let answers = self.gsi.ask(SWITCH, &mad.0).expect("a send");
         assert_eq!(answers.len(), 1);
         answers[0]
     }
@@ -44,10 +44,11 @@ fn nodes<const N: usize>(sm: SubnetManager) -> (Testbed, [Node; N]) {
     let nodes = std::array::from_fn(|_| {
         let context = bed
             .infiniband_guest(1, &subnet)
-            .unwrap()
+            .expect("room in the test bed")
             .open_privileged()
-            .unwrap();
-        let [smi, gsi] = [Smi, Gsi].map(|kind| MadAgent::new(&context, kind, 1).unwrap());
+            .expect("room in the test bed");
+        let [smi, gsi] =
+            [Smi, Gsi].map(|kind| MadAgent::new(&context, kind, 1).expect("room in the test bed"));
         Node { context, smi, gsi }
     });
     (bed, nodes)
