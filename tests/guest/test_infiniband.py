@@ -309,8 +309,10 @@ def test_nvme(lab):
         storage.verify(lab, "/dev/nvme0n1")
 
 
-def test_srp_daemon_finds_the_target(lab):
+def test_srp_daemon_finds_the_target():
+    # It tries each of a port's partitions, and in the manual's last one nobody can answer it.
     with (
+        harness.start_lab(link_layer="infiniband", packages=harness.pair_packages()) as lab,
         storage.recipe(lab, "start the SRP target on InfiniBand", "stop the SRP target"),
         storage.recipe(lab, "find the SRP target and log in", "log out of the SRP target"),
     ):

@@ -91,7 +91,10 @@ def test_the_monitors_commands_replace_the_device_as_they_stand(lab):
     first, *rest = manual.blocks("lifecycle", "qemu")
     assert monitor(first.strip()) == ""
     wait_until(lambda: "vrdma0" not in monitor("info qtree"), "the device to go")
-    for line in "".join(rest).replace("/run/vrdma/guest.sock", socket).splitlines():
+    removal, *additions = "".join(rest).replace("/run/vrdma/guest.sock", socket).splitlines()
+    # QEMU frees a device after an RCU grace period, and no event tells of that.
+    wait_until(lambda: "is busy" not in monitor(removal), "the chardev to be free")
+    for line in additions:
         assert monitor(line) == "", line
     assert lab.run("g1", "lab-network; cat /sys/class/net/vrdma0p1/address").stdout == before
     lab.client_server("rping -s -C 1", "rping -c -C 1 -a g0")
