@@ -331,6 +331,8 @@ def test_a_lid_that_changes_breaks_connections_and_ipoib_recovers(lab, g0, g1):
 
 
 def test_clients_join_their_groups_again_after_the_manager_has_restarted(lab, g0):
+    # Only a program that has the device open hears of it.
+    g0.qp(Type.RC, place(lab, "g0"))
     with lab.fault("action=sm-restart,for=200ms"):
         g0.expect_event(Event.CLIENT_REREGISTER, 1)
     lab.run("g0", "ip neighbour flush all")
