@@ -2,10 +2,6 @@
 
 use crate::support::*;
 
-fn poke(to: &Endpoint) -> SendWr<'static> {
-    SendWr::write(Payload::Inline(b"poke"), to.mr.remote(0))
-}
-
 /// Whether a datagram gets from one endpoint to the other by this address.
 fn arrives(from: &Endpoint, to: &Endpoint, address: Address) -> Result<bool> {
     stock(to, 1, 64)?;

@@ -19,10 +19,6 @@ fn guests(subnet: &SubnetConfig) -> Result<(Testbed, Guest, Guest)> {
     Ok((bed, first, second))
 }
 
-fn poke(to: &Endpoint) -> SendWr<'static> {
-    SendWr::write(Payload::Inline(b"poke"), to.mr.remote(0))
-}
-
 /// How a WRITE ends after all its retries.
 fn outcome(bed: &Testbed, from: &Endpoint, to: &Endpoint) -> Result<(WcStatus, Cause)> {
     from.qp.post_send(&poke(to))?;

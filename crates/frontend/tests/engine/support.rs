@@ -143,6 +143,11 @@ pub fn hello() -> SendWr<'static> {
     SendWr::send(Payload::Inline(b"hello"))
 }
 
+/// A WRITE of a few inline bytes to the start of a region.
+pub fn poke(to: &Endpoint) -> SendWr<'static> {
+    SendWr::write(Payload::Inline(b"poke"), to.mr.remote(0))
+}
+
 pub fn word(mr: &Mr, offset: usize) -> u64 {
     u64::from_ne_bytes((mr.read(offset..offset + 8).try_into()).expect("eight bytes"))
 }
