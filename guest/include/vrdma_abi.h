@@ -498,6 +498,14 @@ enum vrdma_cause_code {
 	VRDMA_CAUSE_CODE_PKEY = 49,
 	// The administrator knows no such path.
 	VRDMA_CAUSE_CODE_NO_PATH = 50,
+	// A packet's invariant CRC is wrong.
+	VRDMA_CAUSE_CODE_ICRC = 51,
+	// Packets or their answers were lost between two guests of one daemon.
+	VRDMA_CAUSE_CODE_PACKETS_LOST = 52,
+	// No answer came through an uplink.
+	VRDMA_CAUSE_CODE_UPLINK_SILENT = 53,
+	// A NAK came as a packet, which doesn't say why.
+	VRDMA_CAUSE_CODE_PEER_ANSWER = 54,
 };
 
 // What a request asks for. Each line names the body of the request and, after "->", of the reply.
@@ -652,6 +660,18 @@ enum vrdma_counter {
 	VRDMA_COUNTER_RX_PACKETS = 23,
 	// Packets dropped for their P_Key.
 	VRDMA_COUNTER_RX_BAD_PKEY = 24,
+	// Packets dropped for their ICRC.
+	VRDMA_COUNTER_RX_BAD_ICRC = 25,
+	// Packets dropped because their headers make no sense.
+	VRDMA_COUNTER_RX_MALFORMED = 26,
+	// Requests and responses dropped because an earlier packet is missing.
+	VRDMA_COUNTER_RX_OUT_OF_SEQUENCE = 27,
+	// Requests and responses that had arrived before.
+	VRDMA_COUNTER_RX_DUPLICATES = 28,
+	// Frames dropped because too many were waiting for the device.
+	VRDMA_COUNTER_RX_OVERFLOW = 29,
+	// Request packets that were sent again.
+	VRDMA_COUNTER_TX_RETRANSMITTED = 30,
 };
 
 // What happened. Each line says what `Event::handle` names.

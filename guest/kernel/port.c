@@ -34,6 +34,12 @@ static const struct rdma_stat_desc vrdma_counter_names[] = {
 	[VRDMA_COUNTER_TX_PACKETS].name = "tx_packets",
 	[VRDMA_COUNTER_RX_PACKETS].name = "rx_packets",
 	[VRDMA_COUNTER_RX_BAD_PKEY].name = "rx_bad_pkey",
+	[VRDMA_COUNTER_RX_BAD_ICRC].name = "rx_bad_icrc",
+	[VRDMA_COUNTER_RX_MALFORMED].name = "rx_malformed",
+	[VRDMA_COUNTER_RX_OUT_OF_SEQUENCE].name = "rx_out_of_sequence",
+	[VRDMA_COUNTER_RX_DUPLICATES].name = "rx_duplicates",
+	[VRDMA_COUNTER_RX_OVERFLOW].name = "rx_overflow",
+	[VRDMA_COUNTER_TX_RETRANSMITTED].name = "tx_retransmitted",
 };
 
 int vrdma_port_query(struct vrdma_port *port, enum vrdma_command command,

@@ -7,6 +7,8 @@ use super::ConfigError;
 use super::text::Place;
 use crate::engine::{ALL_CAPABILITIES, DEFAULT_LIMITS, DEFAULT_MAX_EVENTS};
 
+pub const DEFAULT_FABRIC: &str = "default";
+
 /// A device, apart from its identity.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceSpec {
@@ -55,7 +57,7 @@ impl Default for DeviceSpec {
 impl Default for PortSpec {
     fn default() -> Self {
         Self {
-            fabric: "default".into(),
+            fabric: DEFAULT_FABRIC.into(),
             protocols: abi::PROTOCOL_ROCE_V1 | abi::PROTOCOL_ROCE_V2,
             link_layer: None,
         }

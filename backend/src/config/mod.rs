@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use vrdma_control::{Guests, LinkLayer, Profile, Rule, SubnetManager, find_slot};
+use vrdma_control::{Guests, LinkLayer, Profile, Rule, SubnetManager, UplinkSpec, find_slot};
 
 pub use device::{DeviceSpec, PortSpec};
 
@@ -49,6 +49,14 @@ pub enum ConfigError {
     /// An external subnet manager would have nothing to manage.
     #[error("an external subnet manager needs an InfiniBand port; add --link-layer infiniband")]
     NoInfiniband,
+    /// Only Ethernet ports send packets.
+    #[error(
+        "--wire needs an Ethernet port, since InfiniBand has no packet path; leave one of them out"
+    )]
+    NoEthernet,
+    /// An uplink would lead to no guest.
+    #[error("uplink {0}: no Ethernet port is on fabric `{fabric}`; name one with `,fabric=NAME`", fabric = fabric_of(.0))]
+    IdleUplink(UplinkSpec),
     /// Something in the file is wrong.
     #[error("{}:{line}: {message}", path.display())]
     Invalid {
@@ -74,6 +82,10 @@ pub struct Config {
     pub workers: Option<u16>,
     /// The seed of chaos.
     pub chaos: Option<u64>,
+    /// The ways to other hosts.
+    pub uplinks: Vec<UplinkSpec>,
+    /// Whether RoCE traffic travels as packets even within the daemon.
+    pub wire: bool,
     /// Whether front ends can read the device's virtiofs tag.
     pub offer_tag: bool,
     faults: Vec<(Place, Rule)>,
@@ -123,7 +135,11 @@ impl Config {
     /// What decides which rules can fire.
     fn describe(&self, spec: DeviceSpec) -> vrdma_control::Device {
         let ports = (1..).zip(&spec.ports);
+        let has_uplink =
+            |port: &PortSpec| self.uplinks.iter().any(|it| fabric_of(it) == port.fabric);
+        let mut ethernet = spec.ports.iter().filter(|port| !port.is_infiniband());
         vrdma_control::Device {
+            has_packets: ethernet.any(|port| self.wire || has_uplink(port)),
             managers: ports
                 .filter_map(|(number, port)| Some((number, self.subnet(port)?.sm)))
                 .collect(),
@@ -160,17 +176,24 @@ impl Config {
         }
     }
 
+    /// The same for `wire` and the uplinks.
+    fn check_packets(&self, ports: &[PortSpec]) -> Result<(), ConfigError> {
+        let ethernet = || ports.iter().filter(|port| !port.is_infiniband());
+        let is_idle =
+            |uplink: &&UplinkSpec| !ethernet().any(|port| port.fabric == fabric_of(uplink));
+        match self.uplinks.iter().find(is_idle) {
+            Some(uplink) => Err(ConfigError::IdleUplink(uplink.clone())),
+            None if self.wire && ethernet().next().is_none() => Err(ConfigError::NoEthernet),
+            None => Ok(()),
+        }
+    }
+
     /// The guests that the sockets with these names can have. It refuses a section or a rule that
     /// names none of them, and warns of each rule that can't fire for another reason.
     pub fn guests(&self, sockets: &[&str]) -> Result<Guests, ConfigError> {
         let (mut guests, mut ports) = (Guests::default(), Vec::new());
         let mut describe = |spec: DeviceSpec| {
-            ports.extend(
-                spec.ports
-                    .iter()
-                    .filter(|port| port.is_infiniband())
-                    .cloned(),
-            );
+            ports.extend_from_slice(&spec.ports);
             self.describe(spec)
         };
         for socket in sockets {
@@ -184,6 +207,7 @@ impl Config {
             }
         }
         self.check_subnets(&ports, sockets)?;
+        self.check_packets(&ports)?;
         for (place, rule) in &self.faults {
             let named = guests.check_names(&rule.selector);
             named.map_err(|error| place.refuse(error.to_string()))?;
@@ -220,6 +244,11 @@ impl Config {
         }
         spec
     }
+}
+
+/// The name of the fabric that an uplink belongs to.
+pub fn fabric_of(uplink: &UplinkSpec) -> &str {
+    uplink.fabric.as_deref().unwrap_or(device::DEFAULT_FABRIC)
 }
 
 fn no_guest(place: &Place, name: &str, sockets: &[&str]) -> ConfigError {

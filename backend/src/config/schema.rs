@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::{Spanned, Value};
 use vrdma_abi::{MAX_PORTS, PROTOCOL_ROCE_V1, PROTOCOL_ROCE_V2};
-use vrdma_control::{LinkLayer, MAX_RULES, Rule};
+use vrdma_control::{LinkLayer, MAX_RULES, Rule, UplinkSpec};
 
 use super::device::{CAPABILITIES, LIMITS, PortSpec, Settings};
 use super::text::Text;
@@ -40,6 +40,8 @@ struct File {
     workers: Option<Number>,
     faults: Vec<Word>,
     chaos: Option<Number>,
+    uplinks: Vec<Word>,
+    wire: bool,
     ports: Option<Number>,
     port: Vec<Spanned<Port>>,
     limits: BTreeMap<Word, Number>,
@@ -95,6 +97,7 @@ pub fn parse(text: &Text) -> Result<Config, ConfigError> {
             link_layer: file.link_layer,
         })?,
         subnets: text.subnet(file.sm.as_ref(), file.switch_ports.as_ref())?,
+        wire: file.wire,
         ..Config::default()
     };
     for socket in &file.sockets {
@@ -119,6 +122,10 @@ pub fn parse(text: &Text) -> Result<Config, ConfigError> {
         let rule = word.get_ref().parse::<Rule>();
         let rule = rule.map_err(|error| place.refuse(error.to_string()))?;
         config.faults.push((place, rule));
+    }
+    for word in &file.uplinks {
+        let uplink: UplinkSpec = text.parse(word)?;
+        config.uplinks.push(uplink.in_folder(text.folder()));
     }
     if let Some(seed) = &file.chaos {
         config.chaos = Some(text.number("chaos", seed, 0..=i64::MAX.cast_unsigned())?);
@@ -257,8 +264,11 @@ impl Text {
     }
 
     fn path(&self, key: &str, word: &Word) -> Result<PathBuf, ConfigError> {
-        let folder = self.path.parent().unwrap_or(&self.path);
-        Ok(folder.join(self.name(key, word)?))
+        Ok(self.folder().join(self.name(key, word)?))
+    }
+
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
     }
 
     pub(super) fn refuse<T>(&self, value: &Spanned<T>, message: impl AsRef<str>) -> ConfigError {

@@ -9,7 +9,7 @@
 //! | `queue` | rings and doorbells in guest memory |
 //! | `mr` | memory regions and windows: what a key grants |
 //! | `transport` | the requester and the responder |
-//! | `fabric` | the switch: which port has which address |
+//! | `fabric` | the switch: which port has which address, and its uplinks |
 //! | `agents` | InfiniBand subnets, with their agents, manager and administrator |
 //! | `hooks` | fault rules, chaos, captures and the journal |
 //! | `objects` | one guest's ports, PDs, CQs, SRQs and QPs |
@@ -36,11 +36,13 @@ mod transport;
 mod types;
 mod wire;
 
+pub use fabric::{Medium, Uplink, UplinkDrop};
 pub use hooks::Tap;
 pub use objects::EventSink;
-pub use runtime::{Adapter, ControlError, Engine};
+pub use runtime::{Adapter, ControlError, Engine, MAX_FRAME_BYTES, UplinkReceiver};
 pub use types::{
     ALL_CAPABILITIES, DEFAULT_LIMITS, DEFAULT_MAX_EVENTS, DeviceConfig, ManualClock, Member,
     Partition, PortConfig, SubnetConfig,
 };
 pub use vrdma_control::{Profile, SubnetManager};
+pub use wire::Frames;

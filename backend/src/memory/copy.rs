@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use vm_memory::{VolatileMemory, VolatileSlice};
+use vm_memory::{VolatileMemory, VolatileSlice, WriteVolatile};
 
 use super::{GuestRam, MemoryError, Unmapped};
 
@@ -44,7 +44,7 @@ fn in_target(error: impl Into<MemoryError>) -> CopyError {
     CopyError::Target(error.into())
 }
 
-impl Payload<'_> {
+impl<'a> Payload<'a> {
     /// Copies the payload into `target`, whose length must be the same. The last bytes become
     /// visible last, and only if the rest was there to be read. The two may overlap.
     #[inline(always)]
@@ -85,19 +85,15 @@ impl Payload<'_> {
 
     /// Appends the payload to `buffer`.
     pub fn append_to(self, buffer: &mut Vec<u8>) -> Result<(), MemoryError> {
-        match self {
-            Self::Bytes(bytes) => buffer.extend_from_slice(bytes),
-            Self::Guest(ram, spans) => {
-                let mut reader = Cursor::new(ram, spans);
-                while let Some(slice) = reader.take(usize::MAX)? {
-                    let start = buffer.len();
-                    buffer.resize(start + slice.len(), 0);
-                    slice.copy_to(&mut buffer[start..]);
-                }
-                ram.check_intact()?;
-            }
-        }
-        Ok(())
+        self.reader().append(usize::MAX, buffer)
+    }
+
+    /// For taking it piece by piece.
+    pub fn reader(self) -> Reader<'a> {
+        Reader(match self {
+            Self::Bytes(bytes) => Rest::Bytes(bytes),
+            Self::Guest(ram, spans) => Rest::Guest(Cursor::new(ram, spans)),
+        })
     }
 
     /// The value of a payload of eight bytes.
@@ -111,6 +107,34 @@ impl Payload<'_> {
             }
         }
         Ok(u64::from_ne_bytes(word))
+    }
+}
+
+/// A position in a payload.
+pub struct Reader<'a>(Rest<'a>);
+
+enum Rest<'a> {
+    Bytes(&'a [u8]),
+    Guest(Cursor<'a>),
+}
+
+impl Reader<'_> {
+    /// Appends the next bytes to `buffer`, at most `length` of them.
+    pub fn append(&mut self, mut length: usize, buffer: &mut Vec<u8>) -> Result<(), MemoryError> {
+        match &mut self.0 {
+            Rest::Bytes(bytes) => {
+                buffer.extend_from_slice(bytes.split_off(..length.min(bytes.len())).unwrap_or(&[]));
+                Ok(())
+            }
+            Rest::Guest(cursor) => {
+                while let Some(slice) = cursor.take(length)? {
+                    length -= slice.len();
+                    // A `Vec` takes all that it is given.
+                    let _ = buffer.write_volatile(&slice);
+                }
+                cursor.ram.check_intact()
+            }
+        }
     }
 }
 

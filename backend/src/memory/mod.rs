@@ -15,7 +15,7 @@ use vm_memory::{
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub use copy::{CopyError, Payload, Span};
+pub use copy::{CopyError, Payload, Reader, Span};
 pub use extents::{ExtentError, Extents, for_each_extent};
 
 /// A cache line's worth.

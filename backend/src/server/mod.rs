@@ -10,6 +10,7 @@
 //! | `goodbye` | why a driver has reset its device |
 //! | `firmware` | turns away a virtiofs driver |
 //! | `truncation` | survives a memory file that shrinks |
+//! | `uplink` | stream sockets, VXLAN and TAP |
 //! | `sandbox` | seccomp and Landlock |
 //! | `os` | what needs the C library |
 
@@ -23,6 +24,7 @@ mod sandbox;
 mod slots;
 mod socket;
 mod truncation;
+mod uplink;
 mod vring;
 
 use std::collections::HashMap;
@@ -42,6 +44,7 @@ use vhost_user_backend::ShutdownHandle;
 
 pub use sandbox::{SandboxError, confine};
 pub use socket::{Group, Socket, SocketError, SocketFile};
+pub use uplink::{OpenUplink, UplinkError};
 
 use crate::config::Config;
 use crate::engine::Engine;

@@ -115,6 +115,7 @@ impl DeviceFactory {
             max_events: spec.max_events,
             capabilities: spec.capabilities,
             profile: spec.profile,
+            wire: self.slots.config.wire,
         };
         let slots = Arc::clone(&self.slots);
         (Slot { slots, name }, device)

@@ -110,4 +110,12 @@ pub enum CauseCode {
     Pkey = 49,
     /// The administrator knows no such path.
     NoPath = 50,
+    /// A packet's invariant CRC is wrong.
+    Icrc = 51,
+    /// Packets or their answers were lost between two guests of one daemon.
+    PacketsLost = 52,
+    /// No answer came through an uplink.
+    UplinkSilent = 53,
+    /// A NAK came as a packet, which doesn't say why.
+    PeerAnswer = 54,
 }

@@ -337,6 +337,18 @@ pub enum Counter {
     RxPackets = 23,
     /// Packets dropped for their P_Key.
     RxBadPkey = 24,
+    /// Packets dropped for their ICRC.
+    RxBadIcrc = 25,
+    /// Packets dropped because their headers make no sense.
+    RxMalformed = 26,
+    /// Requests and responses dropped because an earlier packet is missing.
+    RxOutOfSequence = 27,
+    /// Requests and responses that had arrived before.
+    RxDuplicates = 28,
+    /// Frames dropped because too many were waiting for the device.
+    RxOverflow = 29,
+    /// Request packets that were sent again.
+    TxRetransmitted = 30,
 }
 
 /// Room for counters. Slots that no `Counter` names are zero.

@@ -13,9 +13,9 @@ use vrdma_abi::MAX_PORTS;
 use vrdma_backend::config::{Config, MAX_WORKERS};
 use vrdma_backend::control::Control;
 use vrdma_backend::engine::Engine;
-use vrdma_backend::server::{self, Group, Server, Socket, SocketFile};
+use vrdma_backend::server::{self, Group, OpenUplink, Server, Socket, SocketFile};
 use vrdma_control::{
-    LinkLayer, MAX_RULES, MAX_SWITCH_PORTS, Profile, Rule, SubnetManager, port_count,
+    LinkLayer, MAX_RULES, MAX_SWITCH_PORTS, Profile, Rule, SubnetManager, UplinkSpec, port_count,
 };
 use vrdma_lab::slice::{DAEMON_SLICE, request_slice};
 
@@ -48,6 +48,12 @@ pub struct Options {
     /// Behave as `connectx` adapters do, or be `strict` and grant the least that the specification does [default: connectx]
     #[arg(long, value_name = "NAME")]
     profile: Option<Profile>,
+    /// Join other hosts through stream:PATH, vxlan:LOCAL,PEER[,PEER...] or tap:NAME; may be repeated
+    #[arg(long, value_name = "UPLINK")]
+    uplink: Vec<UplinkSpec>,
+    /// Send RoCE traffic between this daemon's guests as packets too, which rules can then strike
+    #[arg(long)]
+    wire: bool,
     /// Move data on this many threads [default: one for every four CPUs, from 1 to 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_WORKERS)))]
     workers: Option<u16>,
@@ -125,9 +131,12 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         let checked = guests.check_rule(rule);
         checked.map_err(|error| format!("--fault {rule}: {error}"))?;
     }
+    let uplinks = (config.uplinks.iter()).map(|spec| OpenUplink::open(spec, group.as_ref()));
+    let uplinks = uplinks.collect::<Result<Vec<_>, _>>()?;
     let chaos = config.chaos;
     let folders: Vec<_> = (sockets.iter().filter_map(Socket::file))
         .chain(&control_file)
+        .chain(uplinks.iter().filter_map(OpenUplink::file))
         .map(|file| file.folder().to_owned())
         .collect();
     let workers = config.workers.map_or_else(default_workers, usize::from);
@@ -146,6 +155,9 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         engine.add_fault(rule)?;
     }
     engine.mark_start();
+    uplinks
+        .iter()
+        .try_for_each(|uplink| uplink.start(&engine))?;
     let control = Control::new(&engine, guests);
     if let Some(listener) = control_listener {
         control.serve(listener)?;
@@ -186,6 +198,12 @@ impl Options {
         if let Some(profile) = self.profile {
             config.set_profile(profile);
         }
+        for uplink in &self.uplink {
+            if !config.uplinks.contains(uplink) {
+                config.uplinks.push(uplink.clone());
+            }
+        }
+        config.wire |= self.wire;
         config.offer_tag = self.offer_tag;
         config.workers = self.workers.or(config.workers);
         config.chaos = self.chaos.or(config.chaos);

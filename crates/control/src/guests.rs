@@ -20,6 +20,8 @@ const GSI_QP: u32 = 1;
 const FIRST_QP: u32 = 16;
 const ATOMIC_BYTES: u32 = 8;
 const LARGEST_MTU: u32 = 4096;
+/// From the base transport header to the ICRC, for an XRC WRITE with immediate data.
+const LARGEST_PACKET: u32 = LARGEST_MTU + 40;
 const LARGEST_TSO: u32 = 256 << 10;
 const LARGEST_MESSAGE: u32 = 1 << 31;
 
@@ -34,6 +36,8 @@ pub struct Device {
     pub max_message_size: u32,
     /// Each InfiniBand port, with who manages it.
     pub managers: Vec<(u8, SubnetManager)>,
+    /// Some of its traffic always travels as packets.
+    pub has_packets: bool,
 }
 
 /// The guests that a daemon can have.
@@ -42,6 +46,7 @@ pub struct Guests {
     sockets: Vec<String>,
     /// Each socket takes any number of guests, and not just one.
     has_slots: bool,
+    has_remote_ones: bool,
     /// By socket and slot. Without a slot, the device of those that are not listed.
     devices: HashMap<(String, Option<u32>), Device>,
     /// Stands for a guest that is not named: it has whatever any has.
@@ -58,6 +63,7 @@ impl Guests {
             managers: (1..=ports)
                 .map(|port| (port, SubnetManager::Builtin))
                 .collect(),
+            has_packets: true,
         };
         let mut guests = Self::default();
         for name in names {
@@ -65,6 +71,11 @@ impl Guests {
         }
         guests.has_slots = false;
         guests
+    }
+
+    /// Says that there are others beyond an uplink, which no rule can name.
+    pub fn add_remote_ones(&mut self) {
+        self.has_remote_ones = true;
     }
 
     /// Adds a socket that takes any number of guests.
@@ -81,6 +92,7 @@ impl Guests {
 
     fn add(&mut self, socket: &str, slot: Option<u32>, device: Device) {
         let any = &mut self.any;
+        any.has_packets |= device.has_packets;
         any.capabilities |= device.capabilities;
         any.max_message_size = any.max_message_size.max(device.max_message_size);
         for manager in &device.managers {
@@ -127,7 +139,7 @@ impl Guests {
             selector,
             near: self.device("guest", selector.guest.as_deref())?,
             far: self.device("peer", selector.peer.as_deref())?,
-            alone: !self.has_slots && self.sockets.len() == 1,
+            alone: !self.has_slots && !self.has_remote_ones && self.sockets.len() == 1,
         })
     }
 
@@ -241,6 +253,9 @@ impl<'a> Ends<'a> {
                 )
             })?;
         }
+        require(rule.packet.is_none() || self.near.has_packets, || {
+            "`packet` needs an Ethernet port, and --wire or an --uplink".into()
+        })?;
         if rule.action == Action::Partition {
             let requests = self.requests(|_| true)?;
             let separated = requests.iter().any(|one| rule.separates(&one.traffic));
@@ -260,6 +275,11 @@ impl<'a> Ends<'a> {
         })?;
         let longest = u64::from(longest).min(*rule.size.end());
         match rule.action {
+            Action::Corrupt(byte) if rule.packet.is_some() => {
+                require(byte < LARGEST_PACKET, || {
+                    format!("a packet has at most {LARGEST_PACKET} bytes, and `byte` counts from 0")
+                })
+            }
             Action::Corrupt(byte) if u64::from(byte) >= longest => Err(format!(
                 "what it selects has at most {longest} bytes, and `byte` counts from 0"
             )),

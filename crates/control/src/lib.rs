@@ -7,6 +7,7 @@
 //! | `rule`, `selector`, `words` | the syntax of fault rules and capture filters |
 //! | `choices` | the names of the profiles, link layers and subnet managers |
 //! | `units` | sizes and durations |
+//! | `uplink` | the syntax of `--uplink` |
 //! | `name` | which guest a name stands for |
 //! | `guests` | whether a rule can fire, or a filter match, on the guests that there can be |
 //! | `client` | a connection to a daemon |
@@ -26,6 +27,7 @@ mod report;
 mod rule;
 mod selector;
 mod units;
+mod uplink;
 mod words;
 
 pub use choices::{
@@ -37,7 +39,8 @@ pub use name::find_slot;
 pub use protocol::{Reply, Request, VERSION};
 pub use recording::{CaptureFile, Recording, STALL_CHECK, STALL_LIMIT};
 pub use report::*;
-pub use rule::{Action, MAX_RULES, Rule, Trigger, Verb, errno_name, verb_name};
+pub use rule::{Action, MAX_RULES, Packets, Rule, Trigger, Verb, errno_name, verb_name};
 pub use selector::{End, Op, Selector, Traffic, Transport};
 pub use units::{parse_duration, parse_seconds, parse_size};
+pub use uplink::{UplinkKind, UplinkSpec, VXLAN_PORT};
 pub use words::{SyntaxError, printable};

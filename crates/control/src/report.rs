@@ -18,6 +18,9 @@ pub struct Status {
     /// Those that went while their driver had the device, and have not come back.
     #[serde(default)]
     pub departed: Vec<Departure>,
+    /// The ways to other hosts.
+    #[serde(default)]
+    pub uplinks: Vec<Uplink>,
     /// The fault rules.
     pub faults: Vec<Fault>,
     /// The seed, if chaos is on.
@@ -27,6 +30,29 @@ pub struct Status {
     /// What all guests have sent since the daemon started.
     #[serde(default)]
     pub traffic: TrafficTotals,
+}
+
+/// One uplink.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Uplink {
+    /// As it was given.
+    pub name: String,
+    /// The fabric that it belongs to.
+    pub fabric: String,
+    /// How many peers are connected to a stream socket, or were named.
+    pub peers: u32,
+    /// Seconds since the last frame came, if any has.
+    pub last_heard: Option<f64>,
+    /// The frames that it has let in.
+    pub rx_frames: u64,
+    /// Their bytes.
+    pub rx_bytes: u64,
+    /// The frames that it has been given to send, once for each peer.
+    pub tx_frames: u64,
+    /// Their bytes.
+    pub tx_bytes: u64,
+    /// The frames that it has dropped, by cause.
+    pub dropped: BTreeMap<String, u64>,
 }
 
 /// A guest that is no longer connected.
@@ -67,7 +93,7 @@ impl fmt::Display for Program {
     }
 }
 
-/// Counts the requests that were sent, apart from those of QP 1 and the network interfaces.
+/// Counts the requests that were sent or came through an uplink, apart from those of QP 1 and the network interfaces.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TrafficTotals {
     /// SENDs, and the frames of programs' raw packet QPs.
@@ -280,11 +306,11 @@ pub struct Finding {
     /// The explanation, for people. Its wording may change.
     pub text: String,
     /// `failure`, `drop`, `refusal`, `portability`, `link`, `corruption`, `connection`, `query`, `program`,
-    /// `guest` or `stuck`.
+    /// `guest`, `uplink` or `stuck`.
     pub kind: String,
     /// The name of the cause, which a completion's `vendor_err` has as a number.
     pub cause: String,
-    /// The guest that it happened to.
+    /// The guest that it happened to; empty for an uplink.
     pub guest: String,
     /// That guest's QP.
     pub qp: Option<u32>,

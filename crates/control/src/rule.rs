@@ -18,7 +18,7 @@ pub const MAX_RULES: usize = 1024;
 const TRIGGERS: &[&str] = &["nth", "every", "probability"];
 const EFFECTS: &[&str] = &["status", "errno", "delay", "rate", "action"];
 const MODIFIERS: &[&str] = &[
-    "verb", "caller", "size", "seed", "after", "times", "for", "byte",
+    "verb", "caller", "packet", "size", "seed", "after", "times", "for", "byte",
 ];
 
 /// Keeps every deadline within what a clock can hold.
@@ -46,6 +46,7 @@ const ACTIONS: &[(&str, Action)] = &[
     ("rnr", Action::Rnr),
     ("drop", Action::Drop),
     ("duplicate", Action::Duplicate),
+    ("reorder", Action::Reorder),
     ("corrupt", Action::Corrupt(0)),
     ("partition", Action::Partition),
     ("link-down", Action::LinkDown),
@@ -123,8 +124,10 @@ pub enum Action {
     Rnr,
     /// Loses this try.
     Drop,
-    /// Sends the datagram or frame twice.
+    /// Sends the datagram, frame or packet twice.
     Duplicate,
+    /// Lets the next packet overtake this one.
+    Reorder,
     /// Inverts the byte at this offset.
     Corrupt(u32),
     /// Loses everything between the two ends, both ways.
@@ -164,6 +167,23 @@ pub enum Trigger {
     Chance(f64, u64),
 }
 
+/// Selects single packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packets {
+    /// Requests and responses.
+    Any,
+    /// Those of SENDs, WRITEs, READs and atomics.
+    Request,
+    /// ACKs, NAKs, and what READs and atomics bring back.
+    Response,
+}
+
+const PACKETS: &[(&str, Packets)] = &[
+    ("any", Packets::Any),
+    ("request", Packets::Request),
+    ("response", Packets::Response),
+];
+
 /// Selects calls of a control verb.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Verb {
@@ -182,6 +202,8 @@ pub struct Rule {
     pub selector: Selector,
     /// Takes the place of traffic.
     pub verb: Option<Verb>,
+    /// It counts and strikes packets, and not whole requests.
+    pub packet: Option<Packets>,
     /// The lengths of the requests that it selects.
     pub size: RangeInclusive<u64>,
     /// How many of those pass before the trigger starts to count.
@@ -220,6 +242,18 @@ impl Rule {
         named && self.verb.is_none() && self.selector.matches(traffic) && self.can_strike(traffic)
     }
 
+    /// Whether it selects a packet of such a request, or of the response to it.
+    pub fn selects_packet(&self, traffic: &Traffic, is_response: bool) -> bool {
+        let own = if is_response {
+            Packets::Response
+        } else {
+            Packets::Request
+        };
+        self.packet
+            .is_some_and(|kind| [Packets::Any, own].contains(&kind))
+            && self.selects(traffic)
+    }
+
     /// Whether the rule is a partition that lies between the two ends of a request.
     pub fn separates(&self, traffic: &Traffic) -> bool {
         self.action == Action::Partition
@@ -246,6 +280,8 @@ impl Rule {
         let answered = sends && matches!(traffic.transport, Transport::Rc | Transport::Xrc);
         let datagram = matches!(traffic.transport, Transport::Ud | Transport::Raw);
         match self.action {
+            _ if self.packet == Some(Packets::Response) => answered,
+            _ if self.packet.is_some() => sends && traffic.op != Op::Frame,
             _ if self.selector.op == Some(Op::Recv) => !datagram,
             Action::Rnr | Action::Status(RnrRetryExcErr) => answered && traffic.takes_receive,
             Action::Status(BadRespErr | RemInvReqErr | RemAccessErr | RemOpErr | RetryExcErr) => {
@@ -254,7 +290,7 @@ impl Rule {
             Action::Duplicate => datagram,
             Action::Corrupt(_) => sends && traffic.op != Op::Flush,
             Action::Drop | Action::Rate(_) => sends,
-            Action::Partition | Action::Errno(_) => false,
+            Action::Partition | Action::Errno(_) | Action::Reorder => false,
             Action::Status(_) | Action::Delay(_) => true,
             Action::LinkDown | Action::Fatal | Action::LidChange | Action::SmRestart => true,
         }
@@ -283,6 +319,21 @@ impl Rule {
             if !matches!(self.action, Action::Errno(_) | Action::Fatal) {
                 return refuse("`verb` needs `errno`, or `action=fatal`");
             }
+        }
+        if has("packet") {
+            forbid(&["verb", "size"], "`packet`")?;
+            if !(corrupts
+                || [Action::Drop, Action::Duplicate, Action::Reorder].contains(&self.action))
+            {
+                return refuse(
+                    "`packet` needs an `action` among drop, duplicate, reorder, corrupt",
+                );
+            }
+            if self.selector.op == Some(Op::Sa) {
+                return refuse("`packet` doesn't go with `op=sa`; leave it out");
+            }
+        } else if self.action == Action::Reorder {
+            return refuse("only packets can be reordered; add `packet=any`");
         }
         let drastic = [
             Action::Partition,
@@ -432,6 +483,7 @@ impl FromStr for Rule {
             .unwrap_or(ANY_SIZE),
             after: words.number("after", 0..=u64::MAX)?.unwrap_or(0),
             duration: time(&words, "for")?,
+            packet: words.choice("packet", PACKETS)?,
             selector,
             verb,
             trigger,

@@ -9,12 +9,14 @@ use vrdma_control::{Device, Guests, SubnetManager};
 /// but `b.1` is like `a`.
 fn guests() -> Guests {
     let full = Device {
+        has_packets: false,
         fabrics: vec!["front".into(), "back".into()],
         capabilities: u64::MAX,
         max_message_size: 1 << 31,
         managers: vec![(1, SubnetManager::Builtin)],
     };
     let small = Device {
+        has_packets: false,
         fabrics: vec!["back".into()],
         capabilities: !(CAP_ATOMIC | CAP_SRQ | CAP_TSO | CAP_UC),
         max_message_size: 100,

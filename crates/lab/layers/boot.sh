@@ -20,7 +20,7 @@ for action in reboot poweroff; do
 done
 mkdir -p /share
 
-# These keys open nothing but lab guests, which only other guests of the same lab can reach.
+# These keys open nothing but lab guests, which only their own network can reach.
 install -d -m 700 /root/.ssh
 ssh-keygen -q -t ed25519 -N '' -C lab -f /root/.ssh/id_ed25519
 cp /root/.ssh/id_ed25519.pub /root/.ssh/authorized_keys

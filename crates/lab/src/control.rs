@@ -18,8 +18,12 @@ pub fn check(options: &LabOptions) -> Result<()> {
     let wanted = !options.fault.is_empty() || options.chaos.is_some() || options.capture.is_some();
     let shaped =
         options.profile.is_some() || options.sm.is_some() || options.infiniband_ports() > 0;
-    if (wanted || shaped) && options.device != Device::Vrdma {
+    let wired = options.wire || !options.uplink.is_empty();
+    if (wanted || shaped || wired) && !options.has(Device::Vrdma) {
         return Err(Error::NeedsDaemon);
+    }
+    if options.has(Device::Rxe) && options.infiniband_ports() > 0 {
+        return Err(Error::RxeOnInfiniband);
     }
     if options.infiniband_ports() > MAX_SWITCH_PORTS.into() {
         return Err(Error::SwitchTooSmall(options.infiniband_ports()));
@@ -30,11 +34,15 @@ pub fn check(options: &LabOptions) -> Result<()> {
             _ => format!("{guest}.{slot}"),
         })
     };
-    let names: Vec<_> = (0..options.guests)
+    let names: Vec<_> = options
+        .adapter_ranks()
         .map(guest_name)
         .flat_map(adapters)
         .collect();
-    let guests = Guests::exactly(&names, options.ports);
+    let mut guests = Guests::exactly(&names, options.ports);
+    if !options.uplink.is_empty() || options.has(Device::Rxe) {
+        guests.add_remote_ones();
+    }
     for rule in &options.fault {
         let checked = guests.check_rule(rule);
         checked.map_err(|error| Error::Syntax("--fault", rule.to_string(), error))?;

@@ -112,9 +112,15 @@ pub enum Error {
     #[error("{} is too long for a socket; give a shorter --name or XDG_RUNTIME_DIR", .0.display())]
     LongSocketPath(PathBuf),
     #[error(
-        "--profile, --link-layer, --sm, --fault, --chaos and --capture are the daemon's work; use --device vrdma"
+        "--profile, --link-layer, --sm, --uplink, --wire, --fault, --chaos and --capture are the daemon's work; use --device vrdma"
     )]
     NeedsDaemon,
+    #[error("--device has {0} values; give one for all guests, or one for each of the {1}")]
+    DeviceList(usize, u8),
+    #[error("--first-rank leaves no addresses for the last guests; give {0} at most")]
+    RankTooHigh(u8),
+    #[error("Soft-RoCE has no InfiniBand; leave out --link-layer, or --device rxe")]
+    RxeOnInfiniband,
     #[error(transparent)]
     LinkLayers(vrdma_control::SyntaxError),
     #[error("the lab has {0} InfiniBand ports, and a switch at most {most}; use fewer", most = vrdma_control::MAX_SWITCH_PORTS)]

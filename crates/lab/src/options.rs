@@ -2,16 +2,21 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 use vrdma_abi::MAX_PORTS;
-use vrdma_control::{LinkLayer, Profile, Rule, SubnetManager, parse_size};
+use vrdma_control::{LinkLayer, Profile, Rule, SubnetManager, UplinkSpec, parse_size};
 
 use crate::error::{Error, Result};
 use crate::process::find_program;
+
+const MAX_GUESTS: u8 = 64;
+/// A guest's addresses end in its rank plus one.
+pub const RANKS: u8 = 254;
 
 /// What goes into the guests' root.
 #[derive(Args, Clone, Debug, Serialize, Deserialize)]
@@ -65,9 +70,12 @@ pub struct LabOptions {
     /// The lab's name, for other commands to find it by
     #[arg(long, value_name = "LAB", value_parser = lab_name)]
     pub name: Option<String>,
-    /// How many guests
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(1..=64))]
-    pub guests: u8,
+    /// How many guests [default: 2, or one for each --device]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(MAX_GUESTS)))]
+    guests: Option<u8>,
+    /// Number the guests from here on, so that labs which an uplink joins have their own names and addresses
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u8).range(..i64::from(RANKS)))]
+    pub first_rank: u8,
     /// How many adapters each guest has
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=8))]
     pub devices: u8,
@@ -86,9 +94,15 @@ pub struct LabOptions {
     /// How much memory each guest has, such as 512M, 1.5G or 4GB
     #[arg(long, value_name = "SIZE", default_value = "2G", value_parser = mebibytes)]
     pub memory: u32,
-    /// The guests' RDMA device
-    #[arg(long, value_enum, default_value = "vrdma")]
-    pub device: Device,
+    /// The guests' RDMA device; a list gives each guest its own, on one network
+    #[arg(long, value_enum, default_value = "vrdma", value_delimiter = ',')]
+    pub device: Vec<Device>,
+    /// Join other hosts through vxlan:LOCAL,PEER[,PEER...], tap:NAME or stream:PATH; may be repeated
+    #[arg(long, value_name = "UPLINK")]
+    pub uplink: Vec<UplinkSpec>,
+    /// Send RoCE traffic between the guests as packets, which rules can then strike
+    #[arg(long)]
+    pub wire: bool,
     /// The libibverbs provider that serves the adapter [default: own, where it builds]
     #[arg(long, value_enum)]
     pub provider: Option<Provider>,
@@ -144,13 +158,48 @@ pub struct LabOptions {
 }
 
 impl LabOptions {
+    pub fn guests(&self) -> u8 {
+        let listed = u8::try_from(self.device.len()).unwrap_or(MAX_GUESTS);
+        self.guests.unwrap_or(listed.clamp(2, MAX_GUESTS))
+    }
+
+    /// Refuses numbers of guests that don't go together.
+    pub fn check_guests(&self) -> Result<()> {
+        if ![1, self.guests().into()].contains(&self.device.len()) {
+            return Err(Error::DeviceList(self.device.len(), self.guests()));
+        }
+        match self.first_rank.checked_add(self.guests()) {
+            Some(..=RANKS) => Ok(()),
+            _ => Err(Error::RankTooHigh(RANKS - self.guests())),
+        }
+    }
+
+    pub fn ranks(&self) -> Range<u8> {
+        self.first_rank..self.first_rank + self.guests()
+    }
+
+    pub fn device_of(&self, rank: u8) -> Device {
+        self.device[usize::from(rank - self.first_rank) % self.device.len()]
+    }
+
+    /// Whether any guest has that device.
+    pub fn has(&self, device: Device) -> bool {
+        self.device.contains(&device)
+    }
+
+    /// The guests that the daemon serves.
+    pub fn adapter_ranks(&self) -> impl Iterator<Item = u8> {
+        self.ranks()
+            .filter(|&rank| self.device_of(rank) == Device::Vrdma)
+    }
+
     /// How many ports of all guests `--link-layer` makes InfiniBand ports.
     pub fn infiniband_ports(&self) -> usize {
         let link_layers = self.link_layer.iter().cycle().take(self.ports.into());
         let of_one = link_layers
             .filter(|&&one| one == LinkLayer::Infiniband)
             .count();
-        of_one * usize::from(self.devices) * usize::from(self.guests)
+        of_one * usize::from(self.devices) * usize::from(self.guests())
     }
 }
 

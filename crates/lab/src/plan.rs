@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use crate::accel;
 use crate::artifacts::Artifacts;
 use crate::error::{Context, Error, Result, flag};
 use crate::image::{Cache, Image};
-use crate::options::{Accel, Device, LabOptions, Provider, share_folder};
+use crate::options::{Accel, Device, LabOptions, Provider, RANKS, share_folder};
 use crate::process::own_program;
 use crate::registry::{GuestFile, LabDir};
 
@@ -37,7 +37,8 @@ impl Plan {
     pub fn new(mut options: LabOptions, default_name: &str) -> Result<Self> {
         let name = options.name.clone().unwrap_or_else(|| default_name.into());
         let dir = LabDir::named(&name)?;
-        dir.check_socket_paths(&guest_name(options.guests - 1))?;
+        options.check_guests()?;
+        dir.check_socket_paths(&guest_name(options.ranks().end - 1))?;
         dir.ensure_free()?;
         let ports = Some(options.ports).filter(|&ports| ports > 1);
         let ports = port_count(ports, options.link_layer.len()).map_err(Error::LinkLayers)?;
@@ -59,8 +60,13 @@ impl Plan {
         if wants_own_provider && options.container.is_some() {
             return Err(Error::ProviderInContainer);
         }
-        let image = Image::prepare(&options.image, options.device, options.container.as_deref())?;
-        if wants_own_provider && options.device == Device::Vrdma && !image.has_own_provider {
+        let fullest = if options.has(Device::Vrdma) {
+            Device::Vrdma
+        } else {
+            Device::Rxe
+        };
+        let image = Image::prepare(&options.image, fullest, options.container.as_deref())?;
+        if wants_own_provider && options.has(Device::Vrdma) && !image.has_own_provider {
             return Err(Error::NoOwnProvider(options.image.suite));
         }
         let accel = options
@@ -79,20 +85,30 @@ impl Plan {
     }
 
     pub fn guest_names(&self) -> impl Iterator<Item = String> {
-        (0..self.options.guests).map(guest_name)
+        self.options.ranks().map(guest_name)
+    }
+
+    /// Those of the guests that the daemon serves.
+    pub fn vhost_sockets(&self, dir: &LabDir) -> Vec<PathBuf> {
+        let guests = self.options.adapter_ranks().map(guest_name);
+        (guests.map(|guest| dir.guest_file(&guest, GuestFile::Vhost))).collect()
+    }
+
+    /// Where the daemon listens for the others, if there are both kinds.
+    pub fn cable(&self, dir: &LabDir) -> Option<PathBuf> {
+        let is_mixed = self.options.has(Device::Vrdma) && self.options.has(Device::Rxe);
+        is_mixed.then(|| dir.guest_file(&guest_name(self.options.first_rank), GuestFile::Cable))
     }
 
     /// What `lab-init` needs to know, as words of the form NAME=VALUE.
     pub fn variables(&self, rank: u8) -> String {
-        let LabOptions {
-            guests,
-            devices,
-            ports,
-            ..
-        } = self.options;
+        let (LabOptions { devices, ports, .. }, guests) = (&self.options, self.options.guests());
         let mut words = format!(
             "VRDMA_RANK={rank} VRDMA_GUESTS={guests} VRDMA_DEVICES={devices} VRDMA_PORTS={ports}"
         );
+        if self.options.first_rank > 0 || !self.options.uplink.is_empty() {
+            words += &format!(" VRDMA_RANKS={RANKS}");
+        }
         if self.options.provider == Some(Provider::Stock) {
             words += " VRDMA_PROVIDER=stock";
         }
@@ -109,8 +125,7 @@ impl Plan {
 
     pub fn daemon_command_line(&self, dir: &LabDir) -> Vec<String> {
         let mut words = vec![own_program().display().to_string(), "serve".into()];
-        for guest in self.guest_names() {
-            let socket = dir.guest_file(&guest, GuestFile::Vhost);
+        for socket in self.vhost_sockets(dir) {
             words.extend(["--socket-path".into(), socket.display().to_string()]);
         }
         words.extend(["--ports".into(), self.options.ports.to_string()]);
@@ -128,6 +143,16 @@ impl Plan {
         words.extend(
             (cables > DEFAULT_SWITCH_PORTS.into()).then(|| format!("--switch-ports={cables}")),
         );
+        let cable = self
+            .cable(dir)
+            .map(|path| format!("stream:{}", path.display()));
+        let uplinks = self.options.uplink.iter().map(ToString::to_string);
+        words.extend(
+            uplinks
+                .chain(cable)
+                .map(|uplink| format!("--uplink={uplink}")),
+        );
+        words.extend(self.options.wire.then(|| "--wire".into()));
         words.extend(self.options.serve_arg.iter().cloned());
         words
     }

@@ -31,7 +31,7 @@ pub enum Start {
 
 /// The part of the command line that a snapshot depends on.
 pub fn saved_machine(plan: &Plan, dir: &LabDir) -> Vec<String> {
-    let mut words = command_line(plan, dir, 0, Start::ToSave);
+    let mut words = command_line(plan, dir, plan.options.first_rank, Start::ToSave);
     words
         .retain(|word| !word.contains(&escaped(dir.path())) && !word.starts_with("local,id=share"));
     let clock = clock(plan);
@@ -64,14 +64,15 @@ pub fn command_line(plan: &Plan, dir: &LabDir, rank: u8, start: Start) -> Vec<St
         dir,
         rank,
         start,
-        name: guest_name(rank),
+        // Labs with any first rank share a snapshot.
+        name: guest_name(if start == Start::ToSave { 0 } else { rank }),
         words,
     };
     line.machine();
     line.kernel();
     line.storage();
     line.control();
-    match plan.options.device {
+    match plan.options.device_of(rank) {
         Device::Vrdma => line.vrdma(),
         Device::Rxe => line.ethernet(),
     }
@@ -164,7 +165,7 @@ impl CommandLine<'_> {
 
     fn kernel(&mut self) {
         let Plan { options, image, .. } = self.plan;
-        let device = match options.device {
+        let device = match options.device_of(self.rank) {
             Device::Vrdma => "vrdma0",
             Device::Rxe => "rxe0",
         };
@@ -252,7 +253,8 @@ impl CommandLine<'_> {
         }
     }
 
-    /// Each QEMU joins its guest's ports in a hub, and a cable leads from each hub to g0's.
+    /// Each QEMU joins its guest's ports in a hub, and a cable leads from each hub to the daemon, or
+    /// where there is none to the first guest's.
     fn ethernet(&mut self) {
         let options = &self.plan.options;
         for port in 1..=options.devices * options.ports {
@@ -261,9 +263,11 @@ impl CommandLine<'_> {
             self.add("-netdev", format!("hubport,id=p{port},hubid=0"));
             self.add("-device", nic);
         }
-        let (cables, server) = match self.rank {
-            0 => (1..options.guests, "on"),
-            rank => (rank..rank + 1, "off"),
+        let (first, rank) = (options.first_rank, self.rank);
+        let (cables, server) = match self.plan.cable(self.dir) {
+            Some(_) => (first..first + 1, "off"),
+            None if rank == first => (first + 1..options.ranks().end, "on"),
+            None => (rank..rank + 1, "off"),
         };
         for guest in cables.map(guest_name) {
             let path = escaped(&self.dir.guest_file(&guest, GuestFile::Cable));

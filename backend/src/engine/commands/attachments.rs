@@ -3,6 +3,7 @@
 use vrdma_abi::{CAP_MULTICAST, CreateFlow, Created, FLOW_DONT_TRAP, FlowKind, Multicast, QpType};
 
 use super::{Call, check_flags, check_reserved, created};
+use crate::engine::device;
 use crate::engine::objects::{Flow, Qp};
 use crate::engine::types::{Cause, DEFAULT_LIMITS, FlowHandle, Gid, QpHandle, check_room};
 
@@ -104,7 +105,18 @@ impl Call<'_> {
             order.partition_point(|&other| rank(other) <= rank(handle)),
             handle,
         );
+        self.look_for_sniffers(port);
         Ok(created(handle))
+    }
+
+    /// A sniffer needs packets, so senders must know of it. Its rules rank first.
+    fn look_for_sniffers(&mut self, port: u8) {
+        let first = self.hca.port(port).flows.first();
+        let has_one =
+            first.is_some_and(|&flow| self.hca.objects.flows[flow].kind == FlowKind::Sniffer);
+        if std::mem::replace(&mut self.hca.port_mut(port).is_sniffed, has_one) != has_one {
+            device::publish(self.switch, self.hca);
+        }
     }
 
     pub(super) fn destroy_flow(&mut self, handle: u32) -> Result<(), Cause> {
@@ -115,6 +127,7 @@ impl Call<'_> {
                 .port_mut(flow.port)
                 .flows
                 .retain(|&other| other != handle);
+            self.look_for_sniffers(flow.port);
         }
         Ok(())
     }

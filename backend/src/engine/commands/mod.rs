@@ -59,9 +59,11 @@ pub fn run(
         reply_length: 0,
     };
     let result = catch_unwind(AssertUnwindSafe(|| call.run(request))).unwrap_or_else(|_| {
-        call.hca
-            .fail("the daemon panicked while running its command");
-        super::device::publish(switch, call.hca);
+        super::device::fail(
+            switch,
+            call.hca,
+            "the daemon panicked while running its command",
+        );
         Err(Cause::DeviceFailed)
     });
     let mut status = ReplyHeader::default();

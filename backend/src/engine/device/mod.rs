@@ -3,6 +3,8 @@
 //! Whichever thread serves a request holds the sender's lock and takes the receiver's too. So a slow
 //! host causes no time-out, and once a command has the lock no copy is under way.
 
+mod forward;
+mod inbox;
 mod mailbox;
 mod peers;
 mod publish;
@@ -12,9 +14,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub use forward::Transit;
+pub use inbox::{Arrival, Inbox, Origin, Remark};
 pub use mailbox::Mailbox;
 pub use peers::{Contended, Peers};
-pub use publish::{manage, publish};
+pub use publish::{fail, manage, publish};
 
 use super::agents::Notify;
 use super::fabric;
@@ -24,10 +28,12 @@ use super::types::{DeviceConfig, DeviceId};
 pub type Switch = fabric::Switch<Arc<Device>>;
 pub type Topology = fabric::Topology<Arc<Device>>;
 pub type Endpoint = fabric::Endpoint<Arc<Device>>;
+pub type Destination<'t> = fabric::Destination<'t, Arc<Device>>;
 
 pub struct Device {
     pub id: DeviceId,
     pub config: Arc<DeviceConfig>,
+    pub inbox: Inbox,
     /// The worker that serves it, if the engine has any.
     mailbox: Option<Arc<Mailbox<Arc<Self>>>>,
     /// Whoever holds the lock is waiting for another device's.
@@ -42,6 +48,7 @@ impl Device {
         Self {
             id,
             config: Arc::clone(&hca.config),
+            inbox: Inbox::default(),
             mailbox,
             waiting: AtomicBool::new(false),
             has_news: AtomicBool::new(false),
@@ -67,6 +74,20 @@ impl Device {
         }
     }
 
+    /// Leaves frames for the device's next turn.
+    pub fn post(self: &Arc<Self>, arrival: Arrival) {
+        if self.inbox.push(arrival) {
+            self.call_worker();
+        }
+    }
+
+    /// Has its worker give it a turn.
+    pub fn call_worker(self: &Arc<Self>) {
+        if let Some(mailbox) = &self.mailbox {
+            mailbox.post(Arc::clone(self));
+        }
+    }
+
     /// Every thread but the device's worker calls this before it unlocks the device, so that work
     /// which it has left there gets done.
     #[inline]
@@ -84,9 +105,8 @@ impl Device {
 
 impl Notify for Arc<Device> {
     fn notify(&self) {
-        if let (false, Some(mailbox)) = (self.has_news.swap(true, Ordering::AcqRel), &self.mailbox)
-        {
-            mailbox.post(Arc::clone(self));
+        if !self.has_news.swap(true, Ordering::AcqRel) {
+            self.call_worker();
         }
     }
 }

@@ -7,6 +7,12 @@ use crate::engine::agents::{Agents, Host};
 use crate::engine::objects::Hca;
 use crate::engine::objects::infiniband::{self, Upset};
 
+/// Fails the device until its driver starts a new session.
+pub fn fail(switch: &Switch, hca: &mut Hca, why: &str) {
+    hca.fail(why);
+    publish(switch, hca);
+}
+
 pub fn publish(switch: &Switch, hca: &mut Hca) {
     let has_failed = hca.has_failed();
     for index in 0..hca.ports.len() {

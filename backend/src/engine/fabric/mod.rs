@@ -4,20 +4,19 @@
 //! publishes a new one. The switch knows nothing of a device but the `D` that it was given for it.
 
 mod forwarding;
+mod switch;
+mod uplink;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
 use vrdma_abi::Address;
 
 pub use forwarding::{Forwarding, NO_PORT, PortMask};
+pub use switch::Switch;
+pub use uplink::{Drops, Medium, Uplink, UplinkDrop};
 
-use super::types::{Cause, DeviceConfig, DeviceId, Gid, GidEntry, Lid, Mac, PortConfig, PortId};
-
-/// The switch remembers a port's latest addresses only; frames for the others are flooded.
-const MAX_LEARNED: usize = 64;
+use super::types::{Cause, DeviceConfig, Gid, GidEntry, Lid, Mac, PortId};
 
 /// Stands for a fabric's name and link layer.
 pub type FabricId = u32;
@@ -31,6 +30,8 @@ pub struct Addresses {
     pub macs: Vec<Mac>,
     /// Its GID table.
     pub gids: Arc<[Option<GidEntry>]>,
+    /// It has a sniffer rule.
+    pub is_sniffed: bool,
 }
 
 /// One port, as the switch sees it.
@@ -46,6 +47,17 @@ pub struct Endpoint<D> {
 }
 
 impl<D> Endpoint<D> {
+    /// In any version of RoCE, and on any VLAN.
+    #[inline]
+    pub fn has_gid(&self, gid: Gid) -> bool {
+        (self.assigned.gids.iter().flatten()).any(|entry| entry.gid == gid)
+    }
+
+    #[inline]
+    pub fn is_sniffed(&self) -> bool {
+        self.assigned.is_sniffed
+    }
+
     fn permanent(&self) -> Mac {
         Mac(self.config.ports[usize::from(self.id.port) - 1].mac)
     }
@@ -77,7 +89,17 @@ pub enum Destination<'t, D> {
     Group,
     /// An InfiniBand switch itself.
     Switch,
+    /// No port here, but perhaps one beyond an uplink.
+    Uplink,
 }
+
+impl<D> Clone for Destination<'_, D> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<D> Copy for Destination<'_, D> {}
 
 type Tables = BTreeMap<FabricId, Arc<Forwarding>>;
 
@@ -90,11 +112,12 @@ pub struct Topology<D> {
     stations: BTreeMap<(FabricId, u64), usize>,
     /// Those of the InfiniBand fabrics.
     tables: Tables,
+    pub uplinks: Vec<Arc<Uplink>>,
 }
 
 impl<D> Default for Topology<D> {
     fn default() -> Self {
-        Self::new(0, Vec::new(), Tables::new())
+        Self::new(Vec::new(), Default::default())
     }
 }
 
@@ -106,7 +129,7 @@ fn station(fabric: FabricId, Mac([a, b, c, d, e, f]): Mac) -> (FabricId, u64) {
 }
 
 impl<D> Topology<D> {
-    fn new(version: u64, endpoints: Vec<Endpoint<D>>, tables: Tables) -> Self {
+    fn new(endpoints: Vec<Endpoint<D>>, (tables, uplinks): (Tables, Vec<Arc<Uplink>>)) -> Self {
         // An address is where it was last seen as a source, as on any switch. Before that, and to
         // tell why a port that is down gets nothing, the switch goes by what the guests have set.
         let claims: [Claim<D>; 5] = [
@@ -133,10 +156,11 @@ impl<D> Topology<D> {
             }
         }
         Self {
-            version,
+            version: 0,
             endpoints,
             stations,
             tables,
+            uplinks,
         }
     }
 
@@ -186,15 +210,42 @@ impl<D> Topology<D> {
             Target::Roce(address) => address,
             Target::Lid(lid) => return self.by_lid(fabric, lid).ok_or(Cause::NoSuchLid(lid)),
             Target::Loopback => return self.without_mac(from).ok_or(Cause::PortDown(from.port)),
-            Target::Frame(mac) => {
-                let owner = self.owner(fabric, mac);
-                return Ok(owner.map_or(Destination::Group, |owner| Destination::Port(owner, mac)));
-            }
+            Target::Frame(mac) => return Ok(self.find_station(fabric, mac)),
         };
         let (gid, mac) = (Gid(address.dgid), Mac(address.dmac));
-        let owner = self.owner(fabric, mac).ok_or(Cause::NoRoute { gid, mac })?;
+        let Some(owner) = self.owner(fabric, mac) else {
+            let uplink = self.uplinks_of(fabric).next();
+            return (uplink.map(|_| Destination::Uplink)).ok_or(Cause::NoRoute { gid, mac });
+        };
         let sibling = (owner.id.device == from.device).then(|| self.sibling(from, owner, address));
         Ok(sibling.flatten().unwrap_or(Destination::Port(owner, mac)))
+    }
+
+    /// Who gets an Ethernet frame.
+    #[inline]
+    pub fn find_station(&self, fabric: FabricId, mac: Mac) -> Destination<'_, D> {
+        match self.owner(fabric, mac) {
+            Some(owner) => Destination::Port(owner, mac),
+            None if self.uplink_with(fabric, mac).is_some() => Destination::Uplink,
+            None => Destination::Group,
+        }
+    }
+
+    #[inline]
+    pub fn uplinks_of(&self, fabric: FabricId) -> impl Iterator<Item = &Uplink> {
+        let uplinks = self.uplinks.iter().map(Arc::as_ref);
+        uplinks.filter(move |uplink| uplink.fabric.0 == fabric)
+    }
+
+    /// The uplink through which an address was last heard.
+    pub fn uplink_with(&self, fabric: FabricId, mac: Mac) -> Option<&Uplink> {
+        self.uplinks_of(fabric).find(|uplink| uplink.knows(mac))
+    }
+
+    /// That one, or else all.
+    pub fn uplinks_for(&self, fabric: FabricId, mac: Mac) -> impl Iterator<Item = &Uplink> {
+        let known = self.uplink_with(fabric, mac);
+        (self.uplinks_of(fabric)).filter(move |&one| known.is_none_or(|it| std::ptr::eq(it, one)))
     }
 
     /// Linux resolves any address of a guest's own to the MAC address of the sending port. So within
@@ -243,144 +294,5 @@ impl<D> Topology<D> {
             owner.id != port && !others.any(defended)
         };
         !mac.is_multicast() && self.owner(fabric, mac).is_none_or(moves)
-    }
-}
-
-/// Publishes topologies. Its locks are taken last: nothing here locks a device.
-pub struct Switch<D> {
-    current: Mutex<Arc<Topology<D>>>,
-    version: AtomicU64,
-    names: Mutex<Vec<(String, bool)>>,
-}
-
-impl<D> Default for Switch<D> {
-    fn default() -> Self {
-        Self {
-            current: Mutex::default(),
-            version: AtomicU64::new(0),
-            names: Mutex::default(),
-        }
-    }
-}
-
-impl<D: Clone> Switch<D> {
-    pub fn fabric_id(&self, port: &PortConfig) -> FabricId {
-        let name = (port.fabric.clone(), port.subnet.is_some());
-        let mut names = self.names.lock();
-        let index = names.iter().position(|known| *known == name);
-        let index = index.unwrap_or_else(|| {
-            names.push(name);
-            names.len() - 1
-        });
-        FabricId::try_from(index).unwrap_or(FabricId::MAX)
-    }
-
-    pub fn topology(&self) -> Arc<Topology<D>> {
-        Arc::clone(&self.current.lock())
-    }
-
-    /// Replaces `topology` if it is out of date.
-    #[inline]
-    pub fn refresh(&self, topology: &mut Arc<Topology<D>>) {
-        if topology.version != self.version.load(Ordering::Acquire) {
-            *topology = self.topology();
-        }
-    }
-
-    /// Publishes the result of `edit`, if that says that it changed something.
-    fn change(&self, edit: impl FnOnce(&mut Vec<Endpoint<D>>) -> bool) {
-        let mut current = self.current.lock();
-        let mut endpoints = current.endpoints.clone();
-        if edit(&mut endpoints) {
-            *current = Arc::new(Topology::new(
-                current.version + 1,
-                endpoints,
-                current.tables.clone(),
-            ));
-            self.version.store(current.version, Ordering::Release);
-        }
-    }
-
-    /// Publishes an InfiniBand switch's tables, unless they are the last ones.
-    pub fn forward(&self, fabric: FabricId, table: &Arc<Forwarding>) {
-        let mut current = self.current.lock();
-        if (current.tables.get(&fabric)).is_some_and(|last| Arc::ptr_eq(last, table)) {
-            return;
-        }
-        let mut next = Topology::clone(&current);
-        next.version += 1;
-        next.tables.insert(fabric, Arc::clone(table));
-        *current = Arc::new(next);
-        self.version.store(current.version, Ordering::Release);
-    }
-
-    pub fn plug(&self, id: DeviceId, device: &D, config: &Arc<DeviceConfig>) {
-        let ports = (1..).zip(&config.ports).map(|(port, own)| Endpoint {
-            id: PortId { device: id, port },
-            device: device.clone(),
-            config: Arc::clone(config),
-            fabric: self.fabric_id(own),
-            assigned: Addresses::default(),
-            learned: Vec::new(),
-        });
-        self.change(|endpoints| {
-            endpoints.extend(ports);
-            endpoints.sort_by_key(|endpoint| endpoint.id);
-            true
-        });
-    }
-
-    pub fn unplug(&self, device: DeviceId) {
-        self.change(|endpoints| {
-            endpoints.retain(|endpoint| endpoint.id.device != device);
-            true
-        });
-    }
-
-    /// Drops all but the permanent addresses of a device's ports.
-    pub fn forget(&self, device: DeviceId) {
-        self.change(|endpoints| {
-            for endpoint in endpoints.iter_mut().filter(|e| e.id.device == device) {
-                (endpoint.assigned, endpoint.learned) = Default::default();
-            }
-            true
-        });
-    }
-
-    /// Records the addresses that the guest has given a port.
-    pub fn assign(&self, port: PortId, addresses: Addresses) {
-        self.change(|endpoints| {
-            let endpoint = endpoints.iter_mut().find(|e| e.id == port);
-            let stale = endpoint.filter(|endpoint| endpoint.assigned != addresses);
-            let Some(endpoint) = stale else {
-                return false;
-            };
-            if !addresses.active {
-                endpoint.learned.clear();
-            }
-            endpoint.assigned = addresses;
-            let endpoint = endpoint.clone();
-            for other in endpoints.iter_mut().filter(|e| e.id.device != port.device) {
-                other.learned.retain(|&mac| !endpoint.defends(mac));
-            }
-            true
-        });
-    }
-
-    /// Records that a frame from `mac` came in on `port`.
-    pub fn learn(&self, (fabric, port): (FabricId, PortId), mac: Mac) {
-        if !self.topology().would_learn((fabric, port), mac) {
-            return;
-        }
-        self.change(|endpoints| {
-            for endpoint in endpoints.iter_mut().filter(|e| e.fabric == fabric) {
-                endpoint.learned.retain(|&other| other != mac);
-                if endpoint.id == port {
-                    endpoint.learned.insert(0, mac);
-                    endpoint.learned.truncate(MAX_LEARNED);
-                }
-            }
-            true
-        });
     }
 }

@@ -115,11 +115,15 @@ pub struct ConnectionRequest {
     pub peer: Peer,
 }
 
-/// Something that has several receivers or none, so that its sender learns nothing.
+/// Something whose sender learns nothing of its loss.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lost {
     Frame(Mac),
     Multicast(Gid),
+    /// With its source.
+    Packet(Gid),
+    /// Any that found no room.
+    Frames,
 }
 
 #[derive(Clone)]

@@ -2,6 +2,7 @@
 //! journal. They decide and record here. `path::points` has the places where the data path asks them.
 
 mod chaos;
+mod held;
 mod journal;
 mod rules;
 mod tap;
@@ -13,6 +14,7 @@ use vrdma_abi::Command;
 use vrdma_control::{Action, Op, Traffic};
 
 pub use chaos::Chaos;
+pub use held::{Held, HeldPacket, Stream};
 pub use journal::{
     ConnectionRequest, Connections, Entry, Incident, Journal, Lost, Peer, Reported, RequestSummary,
 };
@@ -38,7 +40,8 @@ impl Hooks {
     /// Whether a rule or a capture selects a request of this length. If its receiver is not known,
     /// whether one would for some receiver.
     pub fn may_select(&self, traffic: &Traffic, length: u64) -> bool {
-        let mut rules = (self.rules.iter()).filter(|rule| rule.verb.is_none());
+        let mut rules =
+            (self.rules.iter()).filter(|rule| rule.verb.is_none() && rule.packet.is_none());
         match traffic.to {
             Some(_) => {
                 rules.any(|rule| rule.selects_request(length, traffic) || rule.separates(traffic))
@@ -49,6 +52,33 @@ impl Hooks {
                     || self.taps.iter().any(|tap| tap.wants_kind(traffic))
             }
         }
+    }
+
+    /// The captures that want this traffic.
+    pub fn taps_for(&self, traffic: &Traffic) -> Vec<Arc<Tap>> {
+        let taps = self.taps.iter().filter(|tap| tap.wants(traffic));
+        taps.cloned().collect()
+    }
+
+    /// Lets each rule count a packet, which has `length` bytes from its base transport header on, and
+    /// returns the first that fires. Unless the device `may_hold` it, those that reorder skip it.
+    pub fn rule_for_packet(
+        &self,
+        traffic: &Traffic,
+        (is_response, length): (bool, usize),
+        may_hold: bool,
+    ) -> Option<&ActiveRule> {
+        let applies = |rule: &ActiveRule| match rule.action {
+            Action::Corrupt(byte) => (byte as usize) < length,
+            Action::Reorder => may_hold,
+            _ => true,
+        };
+        let rules = self.rules.iter().map(Arc::as_ref);
+        let selecting =
+            rules.filter(|rule| applies(rule) && rule.selects_packet(traffic, is_response));
+        selecting
+            .filter(|rule| rule.fires())
+            .reduce(|first, _| first)
     }
 
     pub fn rule(&self, id: u32) -> Option<&Arc<ActiveRule>> {
@@ -103,7 +133,7 @@ impl Hooks {
                 Action::LinkDown | Action::Fatal | Action::LidChange | Action::SmRestart => {
                     strike(rule)
                 }
-                Action::Errno(_) | Action::Partition => {}
+                Action::Errno(_) | Action::Partition | Action::Reorder => {}
             }
         }
     }

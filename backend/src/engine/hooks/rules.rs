@@ -60,6 +60,7 @@ impl ActiveRule {
 
     pub fn selects_request(&self, length: u64, traffic: &Traffic) -> bool {
         !matches!(self.action, Action::Corrupt(byte) if u64::from(byte) >= length)
+            && self.packet.is_none()
             && self.size.contains(&length)
             && self.selects(traffic)
     }

@@ -5,4 +5,5 @@ mod portability;
 mod program;
 mod refusal;
 pub mod status;
+pub mod uplink;
 pub mod why;

@@ -90,6 +90,11 @@ fn locate(cause: Cause, guest: &str) -> String {
         Cause::Injected { .. }
         | Cause::NoRoute { .. }
         | Cause::NoSuchLid(_)
+        | Cause::PacketsLost
+        | Cause::Routed { .. }
+        | Cause::UplinkSilent(_)
+        | Cause::UnknownStation(_)
+        | Cause::PeerAnswer
         | Cause::PathMtu { .. } => cause.to_string(),
         Cause::PeerPaused => format!("{guest} is paused, or its device has failed"),
         Cause::PeerState {
@@ -203,6 +208,8 @@ pub fn explain(entry: &Entry, config: &DeviceConfig, now: Duration) -> Finding {
             let what = match lost {
                 Lost::Frame(source) => format!("a frame from {source}"),
                 Lost::Multicast(group) => format!("a datagram for group {group}"),
+                Lost::Packet(source) => format!("a packet from {source}"),
+                Lost::Frames => "a run of frames".into(),
             };
             finding(
                 "drop",
@@ -287,8 +294,7 @@ pub fn stuck<'a>(
 }
 
 fn stuck_request(hca: &Hca, topology: &Topology, qp: &Qp, now: Duration) -> Option<Finding> {
-    let mut wqes = qp.requester.outstanding();
-    let (wqe, (since, awaited, cause)) = wqes.find_map(|wqe| Some((wqe, wqe.progress.delay()?)))?;
+    let (wqe, (since, awaited, cause)) = qp.requester.delay()?;
     let waited = now.checked_sub(since).filter(|&time| time >= STUCK_AFTER)?;
     let request = report::summary((hca, topology, qp), (&wqe.wr, &wqe.progress), (None, cause));
     let outcome = format!("has waited {:.1} s {awaited}", waited.as_secs_f64());

@@ -8,8 +8,8 @@ use vrdma_control::TrafficTotals;
 use super::events::{EventSink, Events};
 use super::schedule::Schedule;
 use super::{Objects, Port};
-use crate::engine::hooks::{Hooks, Incident, Journal};
-use crate::engine::types::{Cause, Clock, ContextHandle, DeviceConfig, Handle};
+use crate::engine::hooks::{Held, Hooks, Incident, Journal};
+use crate::engine::types::{Cause, Clock, ContextHandle, DeviceConfig, Handle, MessageKind};
 use crate::memory::GuestRam;
 
 pub struct Hca {
@@ -22,6 +22,7 @@ pub struct Hca {
     pub schedule: Schedule,
     /// The fault rules, chaos and captures, while there are any.
     pub hooks: Option<Arc<Hooks>>,
+    pub held: Held,
     pub journal: Journal,
     pub traffic: TrafficTotals,
     /// While this is false, nothing may touch `ram`.
@@ -48,6 +49,7 @@ impl Hca {
             objects: Objects::default(),
             schedule: Schedule::default(),
             hooks: None,
+            held: Held::default(),
             journal: Journal::default(),
             traffic: TrafficTotals::default(),
             running: false,
@@ -90,7 +92,10 @@ impl Hca {
 
     fn drop_objects(&mut self) {
         self.objects.clear(self.config.limits.max_pages);
-        self.schedule = Schedule::default();
+        (self.schedule, self.held) = Default::default();
+        for port in &mut self.ports {
+            (port.flows, port.management, port.is_sniffed) = Default::default();
+        }
     }
 
     /// The port with a number that the engine has checked.
@@ -117,6 +122,19 @@ impl Hca {
             return Err(Cause::Unsupported(name));
         }
         Ok(())
+    }
+
+    /// Adds to the totals of the programs' traffic.
+    #[inline(always)]
+    pub fn count_traffic(&mut self, kind: MessageKind, messages: u32, bytes: u32) {
+        let totals = &mut self.traffic;
+        totals.bytes += u64::from(bytes);
+        *match kind {
+            MessageKind::Send => &mut totals.sends,
+            MessageKind::Write => &mut totals.writes,
+            MessageKind::Read => &mut totals.reads,
+            MessageKind::Atomic | MessageKind::Placement => &mut totals.atomics,
+        } += u64::from(messages);
     }
 
     /// Writes in the journal.

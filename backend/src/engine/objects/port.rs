@@ -43,6 +43,8 @@ pub struct Port {
     pub management: [Option<QpHandle>; 2],
     /// The steering rules, in the order in which they are offered a frame.
     pub flows: Vec<FlowHandle>,
+    /// One of those is a sniffer's.
+    pub is_sniffed: bool,
     pub counters: [u64; COUNTER_SLOTS],
     /// How often an Ethernet port has stopped being active.
     pub link_downs: u32,
@@ -73,6 +75,7 @@ impl Port {
             link_downs: 0,
             cleared: pma::Counts::default(),
             flows: Vec::new(),
+            is_sniffed: false,
             counters: [0; COUNTER_SLOTS],
             frames: 0,
             learned_until: Duration::ZERO,
@@ -202,6 +205,7 @@ impl Port {
             Cause::NoReceive(_) => Counter::RxNoBuffer,
             Cause::Qkey { .. } => Counter::RxBadQkey,
             Cause::Pkey { .. } => Counter::RxBadPkey,
+            Cause::Icrc => Counter::RxBadIcrc,
             _ => Counter::RxDropped,
         };
         match (&self.infiniband, counter) {
@@ -262,6 +266,11 @@ impl Port {
         self.gids.iter().flatten()
     }
 
+    /// Whether that is the address of its interface, or of one of its GIDs.
+    pub fn has_mac(&self, mac: Mac) -> bool {
+        mac == self.mac || self.gids().any(|entry| entry.mac == mac)
+    }
+
     pub fn set_gid(&mut self, index: u16, entry: Option<GidEntry>) {
         let index = usize::from(index);
         if self.gids.len() <= index {
@@ -290,6 +299,11 @@ impl Port {
         }
         let gids = self.gids.as_slice().into();
         let active = self.check_active().is_ok();
-        Addresses { active, macs, gids }
+        Addresses {
+            active,
+            macs,
+            gids,
+            is_sniffed: self.is_sniffed,
+        }
     }
 }

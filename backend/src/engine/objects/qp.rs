@@ -7,7 +7,7 @@ use vrdma_abi::{
 };
 
 use crate::engine::queue::{AnyRecvRing, AnySendRing, WorkRing};
-use crate::engine::transport::{Requester, Responder, Source, WqePool};
+use crate::engine::transport::{Replies, Requester, Responder, Source, WqePool};
 use crate::engine::types::{
     Cause, ContextHandle, CqHandle, Mtu, PdHandle, QpNum, SendFlags, SrqHandle, XrcdHandle,
 };
@@ -52,6 +52,8 @@ pub struct Qp {
     /// It is away while the path serves the QP.
     pub requester: Requester,
     pub responder: Responder,
+    /// Once a reliable request has come as a packet.
+    pub replies: Option<Box<Replies>>,
     /// The SRQ that the responder's receive came from. An XRC SRQ may be gone by now.
     pub receive_srq: Option<SrqHandle>,
     /// A request has arrived since the QP entered RTR.
@@ -94,6 +96,7 @@ impl Qp {
             },
             requester: Requester::default(),
             responder: Responder::default(),
+            replies: None,
             receive_srq: None,
             established: false,
             last_frame: (0, 0),
@@ -161,6 +164,12 @@ impl Qp {
         }
     }
 
+    /// Whether its outstanding requests go on.
+    #[inline]
+    pub fn is_sending(&self) -> bool {
+        matches!(self.state, QpState::Rts | QpState::Sqd)
+    }
+
     /// The cause that its flushed requests carry.
     pub fn flush_cause(&self) -> Cause {
         self.failure.unwrap_or(Cause::Flushed)
@@ -180,7 +189,7 @@ impl Qp {
         attributes.migration_state = MigrationState::Migrated as u8;
         attributes.alt_address = Default::default();
         self.migrated = true;
-        (self.requester.outstanding_mut()).for_each(|wqe| wqe.progress.restart());
+        self.requester.restart();
     }
 
     /// Forgets everything since its creation. The guest clears the rings.
@@ -202,7 +211,7 @@ impl Qp {
         };
         self.state = QpState::Reset;
         self.requester.reset(pool);
-        (self.responder, self.receive_srq, self.failure) = Default::default();
+        (self.responder, self.replies, self.receive_srq, self.failure) = Default::default();
         (self.established, self.draining, self.migrated) = (false, false, false);
     }
 }

@@ -102,6 +102,15 @@ impl Schedule {
         }
     }
 
+    /// Has the QP's timer expire by then at the latest.
+    pub fn wake_by(&mut self, handle: QpHandle, qp: &mut Qp, time: Duration) {
+        self.set_timer(
+            handle,
+            qp,
+            Some(qp.deadline.map_or(time, |old| old.min(time))),
+        );
+    }
+
     /// Notes that a CQ has a new completion, or a new request for an event.
     #[inline]
     pub fn touch(&mut self, handle: CqHandle, cq: &mut Cq) {

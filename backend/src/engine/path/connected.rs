@@ -2,12 +2,14 @@
 
 use vrdma_abi::WcStatus;
 
+use super::exit::{self, Departure};
 use super::receive::{self, Unserved};
+use super::route::Route;
 use super::sender::{Connection, Sender, Stop};
-use crate::engine::fabric::Destination;
+use crate::engine::device::{Destination, Remark};
 use crate::engine::objects::Hca;
 use crate::engine::transport::{Progress, Refusal, Segment};
-use crate::engine::types::{Cause, Failure, Fault, Gid, Mac, MessageKind, QpHandle, QpNum};
+use crate::engine::types::{Cause, Failure, Fault, Mac, MessageKind, QpHandle, QpNum, SendWr};
 use crate::engine::wire::{Operation, Packet, Response, check_path_mtu};
 use crate::memory::{CopyError, Payload, Span};
 
@@ -19,23 +21,61 @@ struct Arrival<'a> {
     spans: &'a mut Vec<Span>,
 }
 
+/// The way that a connection's requests take.
+enum Way<'t> {
+    Local(Connection<'t>),
+    Packets(Route<'t>),
+}
+
+/// Why a connection can't lead where its route does.
+#[cold]
+fn no_route(Route { header, .. }: &Route<'_>) -> Cause {
+    let (gid, mac) = (header.dgid(), Mac(header.address.dmac));
+    let local = (header.local).map(|local| Cause::value("a connection's dlid", local.dlid.0));
+    local.unwrap_or(Cause::NoRoute { gid, mac })
+}
+
+/// Checks that packets can take a connection's route.
+pub fn check_for_packets(route: Route<'_>) -> Result<Route<'_>, Cause> {
+    match route.destination {
+        Destination::Port(..) | Destination::Uplink if route.header.fits_frame() => Ok(route),
+        _ => Err(no_route(&route)),
+    }
+}
+
 #[inline]
-pub fn connect<'t>(sender: &mut Sender<'_, 't>) -> Result<Connection<'t>, Cause> {
-    let address = &sender.qp().attributes.address;
-    let (header, destination) = sender.route(address)?;
-    let Destination::Port(endpoint, _) = destination else {
-        let (gid, mac) = (Gid(address.dgid), Mac(address.dmac));
-        let local = header
-            .local
-            .map(|local| Cause::value("a connection's dlid", local.dlid.0));
-        return Err(local.unwrap_or(Cause::NoRoute { gid, mac }));
+fn connection_along(route: Route<'_>) -> Result<Connection<'_>, Cause> {
+    let Destination::Port(endpoint, _) = route.destination else {
+        return Err(no_route(&route));
     };
-    sender.announce(header.source.mac);
     Ok(Connection {
-        header,
+        header: route.header,
         endpoint,
         peer: None,
     })
+}
+
+#[inline]
+fn find_way<'t>(sender: &mut Sender<'_, 't>) -> Result<Way<'t>, Cause> {
+    let route = sender.route(&sender.qp().attributes.address)?;
+    if sender.needs_packets(&route) {
+        return check_for_packets(route).map(Way::Packets);
+    }
+    sender.announce(route.header.source.mac);
+    connection_along(route).map(Way::Local)
+}
+
+/// The route, if the connection needs packets. Otherwise the sender has its `connection` now, if
+/// there is one.
+#[inline]
+pub fn packet_route<'t>(sender: &mut Sender<'_, 't>) -> Option<Route<'t>> {
+    if sender.connection.is_none() {
+        match find_way(sender).ok()? {
+            Way::Local(connection) => sender.connection = Some(connection),
+            Way::Packets(route) => return Some(route),
+        }
+    }
+    None
 }
 
 /// Takes packets with `length` bytes of payload to their QP, and has `serve` deal with them there.
@@ -47,10 +87,21 @@ fn carry(
     serve: impl FnOnce(Arrival<'_>) -> Result<Response, Stop>,
 ) -> Result<Response, Stop> {
     let mut leaves = sender.hca.port(sender.port).check_passes(length);
+    // Requests that began without packets end without. This is not kept, so that the next gets them.
+    let mut without_packets = None;
     if leaves.is_ok() && sender.connection.is_none() {
-        leaves = connect(sender).map(|connection| sender.connection = Some(connection));
+        leaves = find_way(sender).and_then(|way| {
+            match way {
+                Way::Local(connection) => sender.connection = Some(connection),
+                Way::Packets(route) => without_packets = Some(connection_along(route)?),
+            }
+            Ok(())
+        });
     }
-    let connection = match (leaves, &mut sender.connection) {
+    let connection = match (
+        leaves,
+        sender.connection.as_mut().or(without_packets.as_mut()),
+    ) {
         (Ok(()), Some(connection)) => connection,
         (Err(cause), _) => return Ok(Response::None(sender.count_unroutable(cause))),
         (Ok(()), None) => unreachable!("the connection was just looked up"),
@@ -63,7 +114,11 @@ fn carry(
             hca,
             port,
             &connection.header,
-            (packet.transport, packet.dest_qp, packet.migrated),
+            (
+                receive::responder_of(packet.transport),
+                packet.dest_qp,
+                packet.migrated,
+            ),
         ),
     });
     match found {
@@ -94,12 +149,21 @@ fn return_to(requester: QpNum, hca: &Hca, responder: QpHandle, response: Respons
 #[inline(always)]
 pub fn transmit(
     sender: &mut Sender,
-    progress: &mut Progress,
+    (wr, progress): (&SendWr, &mut Progress),
     (packet, payload): (&Packet, Payload<'_>),
     fault: Option<&(Fault, Cause)>,
 ) -> Result<Response, Stop> {
     if let Some(&(Fault::Drop, cause)) = fault {
         return Ok(Response::None(cause));
+    }
+    if !packet.transport.is_reliable()
+        && let Some(route) = packet_route(sender)
+    {
+        let departure = Departure {
+            remark: fault.map(|&(fault, cause)| Remark::Inject(fault, cause)),
+            ..Departure::of_request(sender, route, packet, wr.opcode)
+        };
+        return exit::send_unreliable(sender, &departure, (packet, payload));
     }
     let requester = sender.source.number;
     carry(

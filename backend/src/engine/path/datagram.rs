@@ -5,11 +5,12 @@ use vrdma_abi::{
     QpType,
 };
 
-use super::flood::flood;
+use super::exit::{self, Departure};
+use super::flood::{self, flood};
+use super::route::Route;
 use super::sender::{Sender, Stop};
 use super::{management, receive, report};
-use crate::engine::device::Endpoint;
-use crate::engine::fabric::Destination;
+use crate::engine::device::{Destination, Endpoint};
 use crate::engine::hooks::{Incident, Lost};
 use crate::engine::objects::Hca;
 use crate::engine::transport::receive_completion;
@@ -26,13 +27,27 @@ pub struct Datagram<'a> {
 }
 
 impl Datagram<'_> {
-    fn cm_message(&self, from: QpType) -> Option<cm::Message> {
-        let Packet {
-            dest_qp, length, ..
-        } = *self.packet;
-        if (from, dest_qp, length as usize) != (QpType::Gsi, QpNum::GSI, MAD_BYTES) {
-            return None;
+    fn check_multicast(&self) -> Result<(), Cause> {
+        match self.packet.dest_qp {
+            QpNum(MULTICAST_QP_NUM) if self.header.is_global() => Ok(()),
+            QpNum(MULTICAST_QP_NUM) => Err(Cause::Malformed("multicast datagram: it has no GRH")),
+            QpNum(other) => Err(Cause::value("a multicast datagram's QP number", other)),
         }
+    }
+
+    fn cm_message(&self) -> Option<cm::Message> {
+        let Packet {
+            dest_qp: QpNum::GSI,
+            extension: Extension::Datagram {
+                src_qp: QpNum::GSI, ..
+            },
+            length,
+            ..
+        } = *self.packet
+        else {
+            return None;
+        };
+        (length as usize == MAD_BYTES).then_some(())?;
         let mut mad = Vec::new();
         self.payload.append_to(&mut mad).ok()?;
         cm::Message::parse(&mad)
@@ -48,10 +63,15 @@ pub fn transmit(
     request: (&SendWr, &mut Option<PortId>),
     (packet, payload): (&Packet, Payload<'_>),
 ) -> Result<Response, Stop> {
-    let (header, destination) = match sender.route(&request.0.address) {
+    let wr = request.0;
+    let route = match sender.route(&wr.address) {
         Ok(route) => route,
         Err(cause) => return Ok(Response::None(sender.count_unroutable(cause))),
     };
+    let Route {
+        header,
+        destination,
+    } = route;
     sender.announce(header.source.mac);
     let for_switch = matches!(destination, Destination::Switch);
     if let Some(response) = management::intercept(sender, (&header, for_switch), (packet, payload))?
@@ -63,12 +83,20 @@ pub fn transmit(
         packet,
         payload,
     };
+    let is_unicast = matches!(destination, Destination::Port(..) | Destination::Uplink);
+    let cm = datagram.cm_message().filter(|_| is_unicast);
+    if let Some(message) = cm {
+        let qp = (&mut *sender.hca, sender.turn.peers.topology, sender.handle);
+        report::cm_sent(qp, wr, message);
+    }
+    if let (false, Err(cause)) = (is_unicast, datagram.check_multicast()) {
+        return Ok(Response::None(sender.count_unroutable(cause)));
+    }
+    let departure = |sender: &Sender| Departure::of_request(sender, route, packet, wr.opcode);
+    if sender.needs_packets(&route) {
+        return exit::send_unreliable(sender, &departure(sender), (packet, payload));
+    }
     if let Destination::Port(endpoint, _) = destination {
-        let cm = datagram.cm_message(sender.qp().kind);
-        if let Some(message) = cm {
-            let qp = (&mut *sender.hca, sender.turn.peers.topology, sender.handle);
-            report::cm_sent(qp, request.0, message);
-        }
         let receiver = sender.turn.peers.reach(sender.hca, &endpoint.device)?;
         let delivered = unicast(receiver, endpoint.id.port, &datagram, sender.remote)?;
         if let (Some(message), Ok(())) = (cm, delivered) {
@@ -76,16 +104,13 @@ pub fn transmit(
         }
         return Ok(delivered.map_or_else(Response::None, |()| Response::Ack));
     }
-    if packet.dest_qp != QpNum(MULTICAST_QP_NUM) {
-        let cause = Cause::value("a multicast datagram's QP number", packet.dest_qp.0);
-        return Ok(Response::None(sender.count_unroutable(cause)));
+    if is_unicast {
+        let (gid, mac) = (header.dgid(), header.dmac());
+        return Ok(Response::None(
+            sender.count_unroutable(Cause::NoRoute { gid, mac }),
+        ));
     }
-    if !header.is_global() {
-        let cause = Cause::Malformed("multicast datagram: it has no GRH");
-        return Ok(Response::None(sender.count_unroutable(cause)));
-    }
-    let blocks = sender.qp().flags & QP_BLOCK_MULTICAST_LOOPBACK != 0;
-    let ((_, origin), handle) = (sender.hca.port(sender.port).origin, sender.handle);
+    let ((_, origin), number) = (sender.hca.port(sender.port).origin, sender.source.number);
     let topology = sender.turn.peers.topology;
     let reaches = |port: &Endpoint| {
         port.id == origin
@@ -94,10 +119,35 @@ pub fn transmit(
                 .is_none_or(|local| topology.floods(local.dlid, port))
     };
     flood(sender, request, reaches, |receiver, endpoint, spans| {
-        let except = (blocks && endpoint.id.device == origin.device).then_some(handle);
-        multicast(receiver, endpoint.id.port, &datagram, except, spans)
+        let from = (endpoint.id.device == origin.device).then_some(number);
+        multicast(receiver, endpoint.id.port, (&datagram, from), spans)
     })?;
+    if header.fits_frame() {
+        flood::to_uplinks(sender, (wr, header.dmac()), |frames| {
+            (departure(sender).encoder(false)).request((packet, payload), false, frames)
+        })?;
+    }
     Ok(Response::Ack)
+}
+
+/// Takes a datagram that has come as a packet, with its sender if that is a QP of this device. The
+/// error is a drop, which has been counted.
+pub fn arrive(
+    hca: &mut Hca,
+    port: u8,
+    from @ (datagram, _): (&Datagram<'_>, Option<QpNum>),
+    spans: &mut Vec<Span>,
+) -> Result<(), Cause> {
+    if datagram.header.dgid().is_multicast() {
+        let checked = datagram.check_multicast();
+        checked.map_err(|cause| hca.port_mut(port).count_drop(cause))?;
+        return Ok(multicast(hca, port, from, spans).map(drop)?);
+    }
+    unicast(hca, port, datagram, spans)??;
+    if let Some(message) = datagram.cm_message() {
+        report::cm_received(hca, message);
+    }
+    Ok(())
 }
 
 pub fn unicast(
@@ -127,8 +177,7 @@ pub fn unicast(
 fn multicast(
     hca: &mut Hca,
     port: u8,
-    datagram: &Datagram<'_>,
-    except: Option<QpHandle>,
+    (datagram, own_sender): (&Datagram<'_>, Option<QpNum>),
     spans: &mut Vec<Span>,
 ) -> Result<u32, MemoryError> {
     let group = datagram.header.dgid();
@@ -136,7 +185,9 @@ fn multicast(
     let mut copied = 0;
     for n in 0.. {
         let Some(handle) = member(hca, n) else { break };
-        if Some(handle) == except || hca.objects.qps[handle].port() != port {
+        let qp = &hca.objects.qps[handle];
+        let blocks = Some(qp.number) == own_sender && qp.flags & QP_BLOCK_MULTICAST_LOOPBACK != 0;
+        if blocks || qp.port() != port {
             continue;
         }
         match deliver(hca, (port, Ok(handle)), datagram, spans)? {

@@ -1,10 +1,11 @@
-//! Offers something to every port of the sender's fabric.
+//! Offers something to every port of the sender's fabric, and to its uplinks.
 
 use super::points;
 use super::sender::{Sender, Stop};
-use crate::engine::device::Endpoint;
+use crate::engine::device::{Endpoint, Origin, Transit};
 use crate::engine::objects::Hca;
-use crate::engine::types::{PortId, SendWr};
+use crate::engine::types::{Mac, PortId, SendWr};
+use crate::engine::wire::Frames;
 use crate::memory::{MemoryError, Span};
 
 /// `flooded` is the last port that has been reached, so that a flood which had to wait for a lock
@@ -17,10 +18,7 @@ pub fn flood(
 ) -> Result<(), Stop> {
     let (fabric, _) = sender.hca.port(sender.port).origin;
     for endpoint in sender.turn.peers.topology.ports_after(fabric, *flooded) {
-        let hooks = sender.hca.hooks.as_ref();
-        if !reaches(endpoint)
-            || hooks.is_some_and(|hooks| points::is_cut_off(sender, hooks, wr, endpoint))
-        {
+        if !reaches(endpoint) || points::is_cut_off(sender, wr, Some(endpoint)) {
             continue;
         }
         let receiver = sender.turn.peers.reach(sender.hca, &endpoint.device)?;
@@ -29,5 +27,31 @@ pub fn flood(
         *flooded = Some(endpoint.id);
     }
     *flooded = None;
+    Ok(())
+}
+
+/// Sends what `make` appends to the fabric's uplinks, if it has any.
+pub fn to_uplinks(
+    sender: &Sender,
+    (wr, mac): (&SendWr, Mac),
+    make: impl FnOnce(&mut Frames) -> Result<(), MemoryError>,
+) -> Result<(), Stop> {
+    let ((fabric, id), topology) = (
+        sender.hca.port(sender.port).origin,
+        sender.turn.peers.topology,
+    );
+    if topology.uplinks_of(fabric).next().is_some() && !points::is_cut_off(sender, wr, None) {
+        let mut frames = Frames::default();
+        make(&mut frames)?;
+        let transit = Transit {
+            fabric,
+            mac,
+            frames: &frames,
+            origin: Origin::Port(id, None),
+            remark: None,
+            from: None,
+        };
+        transit.to_uplinks(topology);
+    }
     Ok(())
 }

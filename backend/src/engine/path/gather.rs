@@ -1,9 +1,11 @@
 //! Finds the next segment of a request in the sender's own memory, and applies the offloads.
 
+use std::ops::Range;
+
 use vrdma_abi::{QpType, WcStatus, WrOpcode};
 
-use super::sender::{LocalScratch, Sender, Stop};
-use crate::engine::transport::{Progress, SEGMENT_BYTES, Segment};
+use super::sender::{Gathered, Sender, Stop};
+use crate::engine::transport::{SEGMENT_BYTES, Segment};
 use crate::engine::types::{Access, Cause, DEFAULT_LIMITS, Failure, SendFlags, SendWr};
 use crate::engine::wire::ethernet::{self, Framing};
 use crate::memory::{Payload, Span};
@@ -11,13 +13,22 @@ use crate::memory::{Payload, Span};
 /// A multiple of any MTU, and more than any frame or inline data.
 const SEGMENT_STEP: u32 = 64 << 10;
 
-/// Checks the request's length, and says how much of it goes next: about what is left of the turn,
-/// unless the request is `hooked`.
+/// How much of a request goes in one step: about what is left of the turn, unless it is `hooked`.
+#[inline(always)]
+pub fn step_bytes(sender: &Sender, hooked: bool) -> u32 {
+    match hooked {
+        // Hooks must see the same segments in every run.
+        true => SEGMENT_BYTES,
+        false => (sender.turn.budget.next_multiple_of(SEGMENT_STEP)).max(SEGMENT_STEP),
+    }
+}
+
+/// Checks the request's length, and cuts off at most `most` bytes from `offset` on.
 #[inline(always)]
 pub fn next_segment(
     sender: &Sender,
-    (wr, progress): (&SendWr, &Progress),
-    hooked: bool,
+    wr: &SendWr,
+    (offset, most): (u32, u32),
 ) -> Result<Segment, Failure> {
     let limits = &sender.hca.config.limits;
     let longest = match sender.source.transport {
@@ -26,75 +37,61 @@ pub fn next_segment(
         _ => limits.max_message_size,
     };
     if wr.opcode != WrOpcode::Tso {
-        // Hooks must see the same segments in every run.
-        let most = match hooked {
-            true => SEGMENT_BYTES,
-            false => sender
-                .turn
-                .budget
-                .next_multiple_of(SEGMENT_STEP)
-                .max(SEGMENT_STEP),
-        };
-        return progress.next_segment(wr, longest, most);
+        return Segment::cut(wr, offset, (longest, most));
     }
-    // Each piece of a large send is a message of its own, behind a copy of the header.
     let limits = if sender.for_driver {
         &DEFAULT_LIMITS
     } else {
         limits
     };
-    let consumed = progress
-        .next_segment(wr, limits.max_tso_size, wr.mss.into())?
-        .consumed;
-    let length = u64::from(consumed) + wr.bytes.len() as u64;
-    let limit = longest.min(ethernet::MAX_PIECE);
-    let fitting = u32::try_from(length).ok().filter(|&length| length <= limit);
+    let piece = Segment::piece(wr, offset, limits.max_tso_size)?;
+    let (length, limit) = (piece.length.into(), longest.min(ethernet::MAX_PIECE));
     let too_long = Failure::with(WcStatus::LocLenErr)(Cause::MessageTooLong { length, limit });
-    Ok(Segment {
-        consumed,
-        length: fitting.ok_or(too_long)?,
-        first: true,
-        last: true,
-    })
+    (piece.length <= limit).then_some(piece).ok_or(too_long)
 }
 
 /// Checks the local keys of a segment, and finds its memory.
 #[inline(always)]
 pub fn spans(
     sender: &Sender,
-    (wr, progress, segment): (&SendWr, &Progress, Segment),
+    (wr, segment): (&SendWr, Segment),
     access: Access,
     spans: &mut Vec<Span>,
 ) -> Result<(), Failure> {
     let (keys, access) = (&sender.hca.objects.keys, (sender.pd, access));
     let refused = Failure::with(WcStatus::LocProtErr);
-    if progress.offset() == 0 && u64::from(segment.consumed) < wr.length {
+    if segment.offset == 0 && u64::from(segment.consumed) < wr.length {
         // A request with a bad key anywhere moves nothing.
         keys.check_list(&wr.sges, access).map_err(&refused)?;
     }
     spans.clear();
-    let range = (progress.offset(), segment.consumed);
+    let range = (segment.offset, segment.consumed);
     keys.gather(&wr.sges, access, range, spans).map_err(refused)
 }
 
-/// The bytes that a segment carries.
+/// The bytes that a segment takes from its request.
+#[inline(always)]
+fn message<'s, 't: 's>(
+    sender: &Sender<'_, 't>,
+    (wr, segment): (&'s SendWr, Segment),
+    found: &'s mut Vec<Span>,
+) -> Result<Payload<'s>, Failure> {
+    if wr.flags.contains(SendFlags::INLINE) {
+        let Range { start, end } = segment.range();
+        return Ok(Payload::Bytes(&wr.bytes[start as usize..end as usize]));
+    }
+    spans(sender, (wr, segment), Access::empty(), found)?;
+    Ok(Payload::Guest(sender.turn.ram, found))
+}
+
+/// What a segment carries, after the offloads.
 #[inline(always)]
 pub fn payload<'s, 't: 's>(
     sender: &Sender<'_, 't>,
-    (wr, progress, segment): (&'s SendWr, &Progress, Segment),
-    scratch: &'s mut LocalScratch,
+    (wr, segment): (&'s SendWr, Segment),
+    scratch: &'s mut Gathered,
 ) -> Result<Payload<'s>, Stop> {
-    let payload = if wr.flags.contains(SendFlags::INLINE) {
-        Payload::Bytes(&wr.bytes)
-    } else {
-        spans(
-            sender,
-            (wr, progress, segment),
-            Access::empty(),
-            &mut scratch.spans,
-        )?;
-        Payload::Guest(sender.turn.ram, &scratch.spans)
-    };
+    let payload = message(sender, (wr, segment), &mut scratch.spans)?;
     let is_infiniband = || sender.hca.port(sender.port).infiniband.is_some();
     let is_large = wr.opcode == WrOpcode::Tso;
     let framing = match sender.source.transport {
@@ -104,12 +101,7 @@ pub fn payload<'s, 't: 's>(
         transport if is_large || transport == QpType::RawPacket => Framing::Ethernet,
         _ => return Ok(payload),
     };
-    offload(
-        (wr, framing),
-        progress.offset(),
-        payload,
-        &mut scratch.bytes,
-    )?;
+    offload((wr, framing), segment.offset, payload, &mut scratch.bytes)?;
     Ok(Payload::Bytes(&scratch.bytes))
 }
 

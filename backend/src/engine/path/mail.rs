@@ -12,7 +12,9 @@ use crate::engine::objects::Hca;
 use crate::engine::types::{Gid, GidEntry, Psn, QpNum};
 use crate::engine::wire::encoder::Encoder;
 use crate::engine::wire::mad::{self, GSI_QKEY};
-use crate::engine::wire::{Extension, LocalHeader, NetworkHeader, Operation, Packet, Trailer};
+use crate::engine::wire::{
+    Extension, Frames, LocalHeader, NetworkHeader, Operation, Packet, Trailer,
+};
 use crate::memory::Payload;
 
 /// Delivers all that is due.
@@ -84,9 +86,11 @@ fn deliver_one(hca: &mut Hca, port: u8, mail: &mad::Datagram, scratch: &mut Scra
     let traffic = Traffic::new(transport, WrOpcode::Send, from, Some(to));
     let taps = hca.hooks.iter().flat_map(|hooks| &hooks.taps);
     for tap in taps.filter(|tap| tap.wants(&traffic)) {
-        let encoder = Encoder::new(&header, &packet, mail.src_qp, false);
-        let mut record = |frame: &[u8]| tap.record(hca.clock.now(), header.link_layer(), frame);
-        encoder.request(&packet, &mail.mad, &mut record);
+        let encoder = Encoder::new(&header, transport, (mail.src_qp, mail.dest_qp), false);
+        let mut frames = Frames::default();
+        // It reads no guest's memory.
+        let _ = encoder.request((&packet, Payload::Bytes(&mail.mad)), false, &mut frames);
+        (frames.iter()).for_each(|frame| tap.record(hca.clock.now(), header.link_layer(), frame));
     }
     let datagram = datagram::Datagram {
         header,

@@ -6,16 +6,17 @@ use std::sync::Arc;
 use vrdma_abi::{EventKind, QpType, WcStatus, WrOpcode};
 use vrdma_control::{End, LinkLayer, Traffic};
 
+use super::packet_points::remote_end;
 use super::report::{self, addressee};
 use super::sender::{Sender, Stop};
-use crate::engine::device::{self, Endpoint};
-use crate::engine::fabric::{Destination, Target};
+use crate::engine::device::{self, Destination, Endpoint};
+use crate::engine::fabric::Target;
 use crate::engine::hooks::{Hooks, Incident, Tap};
 use crate::engine::objects::{completion, link_state};
 use crate::engine::transport::{Progress, Segment, WaitReason};
 use crate::engine::types::{Cause, Failure, Fault, Injection, Mac, SendWr};
 use crate::engine::wire::encoder::{Encoder, Run};
-use crate::engine::wire::{NakCode, Packet, Response};
+use crate::engine::wire::{Answer, Frames, NakCode, Packet, Response};
 use crate::memory::Payload;
 
 /// A request, as the points see it.
@@ -34,7 +35,7 @@ pub struct Plan {
     taps: Vec<Arc<Tap>>,
 }
 
-fn end_at(endpoint: &Endpoint, qp: Option<u32>) -> End<'_> {
+pub fn end_at(endpoint: &Endpoint, qp: Option<u32>) -> End<'_> {
     End {
         guest: &endpoint.config.name,
         port: endpoint.id.port,
@@ -59,6 +60,7 @@ fn ends<'t>(
     };
     let to = match target.map(|target| sender.lookup(target)) {
         Some(Ok(Destination::Port(endpoint, _))) => Some(end_at(endpoint, qp)),
+        Some(Ok(Destination::Uplink)) => Some(remote_end(qp)),
         _ => None,
     };
     let from = End {
@@ -160,27 +162,28 @@ pub fn before_request(
     }
 }
 
-/// Before a segment of a request or of a READ's response crosses the fabric. A `length` of nothing
-/// is for the request of a READ or an atomic, which has no payload.
+/// Before a segment of a request or of a READ's response crosses the fabric. There is no `segment`
+/// for the request of a READ or an atomic whose data is fetched in steps of its own.
 pub fn before_segment(
     sender: &mut Sender,
     hooks: &Hooks,
     request: &mut Request<'_>,
-    (length, payload): (Option<u32>, Option<Payload<'_>>),
+    (segment, payload): (Option<Segment>, Option<Payload<'_>>),
 ) -> Result<Plan, Stop> {
     let (progress, injection) = (
         &mut *request.progress,
         request.injection.get_or_insert_default(),
     );
-    let (offset, now) = (progress.offset(), sender.hca.clock.now());
-    if let (Some(rule), Some(length)) = (injection.rate.and_then(|id| hooks.rule(id)), length)
-        && injection.admitted.replace(offset) != Some(offset)
+    let now = sender.hca.clock.now();
+    if let (Some(rule), Some(segment)) = (injection.rate.and_then(|id| hooks.rule(id)), segment)
+        && let Some(more) = injection.admit(segment.range())
     {
-        progress.wait_until(rule.admit(length, now), now, WaitReason::Rule(rule.id));
+        // A piece of a large send has its header too.
+        let bytes = more + (segment.length - segment.consumed);
+        progress.wait_until(rule.admit(bytes, now), now, WaitReason::Rule(rule.id));
     }
     let traffic = traffic(sender, request.wr, payload);
-    let taps = hooks.taps.iter().filter(|tap| tap.wants(&traffic));
-    let taps: Vec<_> = taps.cloned().collect();
+    let taps = hooks.taps_for(&traffic);
     if !taps.iter().all(|tap| tap.has_room()) {
         progress.postpone(now);
     }
@@ -188,53 +191,50 @@ pub fn before_segment(
         return Err(Stop::Waiting);
     }
     let partition = hooks.partition(&traffic).map(|cause| (Fault::Drop, cause));
-    let corrupt = injection
-        .corrupt
-        .and_then(|(byte, _)| byte.checked_sub(offset));
+    let bytes = segment.map(|segment| segment.offset..segment.offset + segment.length);
     Ok(Plan {
         fault: partition.or(injection
             .fault
             .map(|(fault, rule)| (fault, Cause::injected(rule)))),
-        corrupt: corrupt.filter(|&byte| Some(byte) < length),
+        corrupt: bytes.and_then(|bytes| injection.corrupt_in(bytes)),
         taps,
     })
 }
 
+/// A copy of the payload with a byte inverted. Memory that has vanished is for the real copy to report.
+pub fn invert(payload: Payload<'_>, byte: u32) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    payload.append_to(&mut bytes).ok()?;
+    *bytes.get_mut(byte as usize)? ^= 0xff;
+    Some(bytes)
+}
+
 impl Plan {
-    /// A copy of the payload with its byte inverted, if the plan has one. Memory that has vanished
-    /// is for the real copy to report.
+    /// A copy of the payload with its byte inverted, if the plan has one.
     pub fn corrupted(&self, payload: Payload<'_>) -> Option<Vec<u8>> {
-        let (byte, mut bytes) = (self.corrupt?, Vec::new());
-        payload.append_to(&mut bytes).ok()?;
-        *bytes.get_mut(byte as usize)? ^= 0xff;
-        Some(bytes)
+        invert(payload, self.corrupt?)
     }
 
-    /// The payload's bytes, if a capture wants them and they have left the port.
-    fn captured(&self, sender: &Sender, payload: Payload<'_>) -> Option<Vec<u8>> {
-        self.taps.first()?;
-        sender.check_link().ok()?;
-        let mut bytes = Vec::new();
-        payload.append_to(&mut bytes).ok().map(|()| bytes)
-    }
-
-    fn recorder(&self, sender: &Sender) -> impl FnMut(&[u8]) {
+    /// Records what `encode` makes, if a capture wants it and it has left the port.
+    fn record(&self, sender: &Sender, encode: impl FnOnce(&mut Frames) -> Option<()>) {
+        let mut frames = Frames::default();
+        if self.taps.is_empty() || sender.check_link().is_err() || encode(&mut frames).is_none() {
+            return;
+        }
         let now = sender.hca.clock.now();
         let link_layer = match sender.hca.port(sender.port).infiniband {
             Some(_) => LinkLayer::Infiniband,
             None => LinkLayer::Ethernet,
         };
-        move |frame| {
-            self.taps
-                .iter()
-                .for_each(|tap| tap.record(now, link_layer, frame))
+        for frame in frames.iter() {
+            (self.taps.iter()).for_each(|tap| tap.record(now, link_layer, frame));
         }
     }
 
     /// After a frame has left.
     pub fn capture_frame(&self, sender: &Sender, frame: Payload<'_>) {
-        if let Some(bytes) = self.captured(sender, frame) {
-            self.recorder(sender)(&bytes);
+        if let Payload::Bytes(frame) = frame {
+            self.record(sender, |frames| Some(frames.push(frame)));
         }
     }
 
@@ -247,14 +247,23 @@ impl Plan {
         (packet, payload): (&Packet, Payload<'_>),
         response: &Response,
     ) {
-        if let Some(bytes) = self.captured(sender, payload)
-            && let Some(encoder) = encoder(sender, wr, packet)
-        {
-            let mut record = self.recorder(sender);
-            encoder.request(packet, &bytes, &mut record);
-            let response = encoder.reversed().response(packet, response, wr.index);
-            response.inspect(|frame| record(frame));
-        }
+        self.record(sender, |frames| {
+            let (encoder, reliable) =
+                (encoder(sender, wr, packet)?, packet.transport.is_reliable());
+            (encoder.request((packet, payload), reliable && packet.last, frames)).ok()?;
+            let (psn, msn) = match response.answer(packet.operation.kind()) {
+                Some(Answer::RnrNak(_) | Answer::Nak(_)) => (packet.psn, wr.index),
+                _ if packet.last => (Run::of(packet).last_psn(), wr.index.wrapping_add(1)),
+                _ => return Some(()),
+            };
+            if let Some(answer) = response
+                .answer(packet.operation.kind())
+                .filter(|_| reliable)
+            {
+                encoder.reversed().answer(psn, answer, msn, frames);
+            }
+            Some(())
+        });
     }
 
     /// After a segment of a READ's response has come.
@@ -264,20 +273,17 @@ impl Plan {
         (wr, packet): (&SendWr, &Packet),
         (segment, payload): (Segment, Payload<'_>),
     ) {
-        if let Some(bytes) = self.captured(sender, payload)
-            && let Some(encoder) = encoder(sender, wr, packet)
-        {
-            let run = Run {
-                psn: packet.psn,
-                first: segment.first,
-                last: segment.last,
-                packet_length: sender.source.mtu.bytes(),
-                payload: &bytes,
-            };
-            encoder
-                .reversed()
-                .read_response(&run, wr.index, &mut self.recorder(sender));
-        }
+        let run = Run {
+            psn: packet.psn,
+            first: segment.first,
+            last: segment.last,
+            length: segment.length,
+            packet_length: sender.source.mtu.bytes(),
+        };
+        self.record(sender, |frames| {
+            let encoder = encoder(sender, wr, packet)?.reversed();
+            (encoder.read_response((run, payload), wr.index.wrapping_add(1), frames)).ok()
+        });
     }
 }
 
@@ -285,14 +291,18 @@ fn encoder(sender: &Sender, wr: &SendWr, packet: &Packet) -> Option<Encoder> {
     let (qp, port) = (sender.qp(), sender.hca.port(sender.port));
     let (address, _) = addressee(qp, Some(wr))?;
     (packet.packet_length <= port.rdma_mtu.bytes()).then_some(())?;
-    let header = sender.route(address).map(|(header, _)| header);
+    let header = sender.route(address).map(|route| route.header);
     let header = header.or_else(|_| sender.header(address)).ok()?;
-    Some(Encoder::new(&header, packet, qp.number, qp.is_armed()))
+    let qps = (qp.number, packet.dest_qp);
+    Some(Encoder::new(&header, packet.transport, qps, qp.is_armed()))
 }
 
-/// Before a flood reaches a port: whether a partition keeps it out.
-pub fn is_cut_off(sender: &Sender, hooks: &Hooks, wr: &SendWr, endpoint: &Endpoint) -> bool {
-    let to = Some(end_at(endpoint, None));
+/// Before a flood reaches a port, or with `None` the uplinks: whether a partition keeps it out.
+pub fn is_cut_off(sender: &Sender, wr: &SendWr, endpoint: Option<&Endpoint>) -> bool {
+    let Some(hooks) = &sender.hca.hooks else {
+        return false;
+    };
+    let to = Some(endpoint.map_or(remote_end(None), |endpoint| end_at(endpoint, None)));
     hooks
         .partition(&Traffic {
             to,

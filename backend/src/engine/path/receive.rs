@@ -89,25 +89,33 @@ pub fn wrong_peer(hca: &Hca, qp: &Qp) -> Cause {
     }
 }
 
-/// Finds the connected QP that a packet is for, if it has come by that QP's path.
+/// The type of the QPs that take the requests of one of this type.
+#[inline]
+pub fn responder_of(requester: QpType) -> QpType {
+    match requester {
+        QpType::XrcIni => QpType::XrcTgt,
+        other => other,
+    }
+}
+
+/// Finds the connected QP of this `kind` that a packet is for, if it has come by that QP's path.
 #[inline]
 pub fn find_connected(
     hca: &mut Hca,
     port: u8,
     header: &NetworkHeader,
-    (transport, dest_qp, migrated): (QpType, QpNum, bool),
+    (kind, dest_qp, migrated): (QpType, QpNum, bool),
 ) -> Result<QpHandle, Cause> {
     check_address(hca, port, header)?;
     let handle = Handle::from_raw(dest_qp.0);
-    let kind = if transport == QpType::XrcIni {
-        QpType::XrcTgt
-    } else {
-        transport
-    };
     let qp = hca.objects.qps.get(handle).filter(|qp| qp.kind == kind);
     let qp = qp.ok_or(Cause::NoSuchQp {
         qp: dest_qp,
-        transport,
+        transport: if kind == QpType::XrcTgt {
+            QpType::XrcIni
+        } else {
+            kind
+        },
     })?;
     qp.check_receiving()?;
     let leads_back = |path: &Address| {

@@ -1,25 +1,13 @@
 //! Serves a QP: asks its requester what comes next, and does it.
 
-use vrdma_abi::{EventKind, QpState, WcStatus};
+use vrdma_abi::QpState;
 
-use super::sender::{LocalScratch, Scratch, Sender, Stop, Turn};
-use super::{shortcut, spin, step};
-use crate::engine::device::Contended;
+use super::replies::{self, Backlog};
+use super::sender::{Gathered, Scratch, Sender, Served, Turn};
+use super::{connected, request, shortcut, spin, step, window};
 use crate::engine::objects::{Hca, completion};
-use crate::engine::queue::SendRing;
-use crate::engine::transport::{Next, Requester, Wqe};
+use crate::engine::transport::{Next, POSTPONEMENT, Requester};
 use crate::engine::types::QpHandle;
-
-/// How a QP's service ended.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Served {
-    /// It needs none until its doorbell or timer says so.
-    Idle,
-    /// The budget ran out.
-    More,
-    /// The turn must end, so that a peer can have this device's lock.
-    Deadlock,
-}
 
 /// Works on a QP until it has nothing to do or the turn's budget is spent.
 #[inline]
@@ -29,16 +17,33 @@ pub fn serve(
     handle: QpHandle,
     scratch: &mut Scratch,
 ) -> Served {
+    let backlog = match hca.objects.qps[handle].replies {
+        Some(_) => replies::send(hca, turn, handle, scratch),
+        None => None,
+    };
     // The peer may be this very QP, whose responder must be within reach meanwhile.
     let mut requester = std::mem::take(&mut hca.objects.qps[handle].requester);
     let mut served = Served::Idle;
-    if let Some(mut sender) = Sender::new(hca, turn, handle, &mut scratch.remote) {
+    if let Some(mut sender) = Sender::new(
+        hca,
+        turn,
+        handle,
+        (&mut scratch.remote, &mut scratch.frames),
+    ) {
         served = send(&mut sender, &mut requester, &mut scratch.local);
     }
     if served == Served::Idle && hca.is_working() {
         served = flush(hca, turn, handle, &mut requester);
     }
-    hca.objects.qps[handle].requester = requester;
+    let qp = &mut hca.objects.qps[handle];
+    qp.requester = requester;
+    match (backlog, served) {
+        (Some(Backlog::Budget), Served::Idle) => served = Served::More,
+        (Some(Backlog::Congested), _) => {
+            (hca.schedule).wake_by(handle, qp, turn.peers.now + POSTPONEMENT)
+        }
+        _ => {}
+    }
     served
 }
 
@@ -71,25 +76,31 @@ fn flush(
 }
 
 #[inline(always)]
-fn send(sender: &mut Sender, requester: &mut Requester, scratch: &mut LocalScratch) -> Served {
-    let (now, ram, handle) = (sender.turn.peers.now, sender.turn.ram, sender.handle);
+fn send(sender: &mut Sender, requester: &mut Requester, scratch: &mut Gathered) -> Served {
+    let (now, handle) = (sender.turn.peers.now, sender.handle);
     loop {
+        if requester.has_window()
+            && let Some(served) = window::send(sender, requester, scratch)
+        {
+            return served;
+        }
         shortcut::serve(sender, requester, &mut scratch.spans);
         if sender.turn.budget == 0 {
             return Served::More;
         }
         sender.turn.spend(0);
-        let objects = &mut sender.hca.objects;
-        let qp = &mut objects.qps[handle];
-        match (qp.state, &mut qp.send) {
-            (QpState::Rts, Some(send)) => requester.fetch(
-                &mut objects.wqes,
-                #[inline(always)]
-                |wr| send.ring.pop(ram, wr),
-            ),
-            (QpState::Sqd, _) => {}
-            _ => return Served::Idle,
+        if !request::fetch(sender, requester) {
+            return Served::Idle;
         }
+        if sender.connection.is_none()
+            && sender.source.transport.is_reliable()
+            && requester.may_open_window(now)
+            && connected::packet_route(sender).is_some()
+        {
+            requester.open_window(now);
+            continue;
+        }
+        let qp = &mut sender.hca.objects.qps[handle];
         let (wqe, stopped) = match requester.next(qp.attributes.max_rd_atomic, now) {
             Next::Transmit(wqe) => {
                 let stopped = step::transmit(sender, wqe, scratch).err();
@@ -100,7 +111,7 @@ fn send(sender: &mut Sender, requester: &mut Requester, scratch: &mut LocalScrat
                 (wqe, stopped)
             }
             Next::Complete(wqe) => {
-                complete(sender, requester, wqe);
+                request::complete(sender, requester, wqe);
                 continue;
             }
             Next::Idle(until) => {
@@ -112,43 +123,14 @@ fn send(sender: &mut Sender, requester: &mut Requester, scratch: &mut LocalScrat
                 return Served::Idle;
             }
         };
-        match stopped {
+        match stopped.map(|stop| request::take_stop(sender, wqe, stop)) {
             None => sender.turn.advanced = true,
-            Some(Stop::Waiting) => {}
-            Some(Stop::Failed(failure)) => wqe.progress.fail(failure),
-            Some(Stop::Contended(Contended::TimedOut)) => {
-                wqe.progress.postpone(sender.hca.clock.now())
-            }
-            Some(Stop::Contended(Contended::Deadlock)) => return Served::Deadlock,
-            Some(Stop::Halted) => {
-                sender.turn.budget = 0;
-                return Served::Idle;
-            }
+            Some(None) => {}
+            Some(Some(served)) => return served,
         }
         // At once, since a QP that has just failed as its own peer would flush the request.
         if let Some(wqe) = requester.pop_ended(now) {
-            complete(sender, requester, wqe);
-        }
-    }
-}
-
-#[inline(always)]
-fn complete(sender: &mut Sender, requester: &Requester, wqe: Box<Wqe>) {
-    let failure = wqe.progress.failure();
-    if let Some(failure) = failure.filter(|failure| failure.status != WcStatus::WrFlushErr) {
-        sender.note(
-            (&wqe.wr, &wqe.progress),
-            Some(failure.status),
-            failure.cause,
-        );
-    }
-    completion::complete_send(sender.hca, sender.handle, wqe, failure);
-    sender.turn.advanced = true;
-    let qp = &mut sender.hca.objects.qps[sender.handle];
-    if qp.draining && requester.is_idle() {
-        qp.draining = false;
-        if qp.attributes.notify_drained != 0 {
-            (sender.hca.events).raise(EventKind::SqDrained, sender.handle.raw(), None);
+            request::complete(sender, requester, wqe);
         }
     }
 }

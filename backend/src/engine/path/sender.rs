@@ -1,18 +1,15 @@
 //! The QP that is being served, and what it shares with the others of its turn.
 
-use std::sync::Arc;
-
-use vrdma_abi::{Address, Counter, PATH_GLOBAL, QpType, WcStatus, WrOpcode};
+use vrdma_abi::{Address, Counter, QpAttributes, QpType, WcStatus, WrOpcode};
 
 use super::report;
-use crate::engine::device::{Contended, Device, Endpoint, Peers};
-use crate::engine::fabric::{Destination, Target};
+use super::route::{self, Route};
+use crate::engine::device::{Contended, Destination, Endpoint, Peers};
+use crate::engine::fabric::Target;
 use crate::engine::objects::{Hca, Qp};
 use crate::engine::transport::{Progress, Source};
-use crate::engine::types::{
-    Cause, Failure, Lid, Mac, MessageKind, PdHandle, Pkey, QpHandle, SendWr,
-};
-use crate::engine::wire::{LocalHeader, NetworkHeader, path_of};
+use crate::engine::types::{Cause, Failure, Mac, MessageKind, PdHandle, QpHandle, SendWr};
+use crate::engine::wire::{Frames, NetworkHeader};
 use crate::memory::{GuestRam, MemoryError, Span};
 
 /// What a step takes from a turn's budget, besides its bytes.
@@ -22,17 +19,30 @@ const STEP_COST: u32 = 256;
 #[derive(Default)]
 pub struct Scratch {
     /// The sender's side of one segment.
-    pub(super) local: LocalScratch,
+    pub(super) local: Gathered,
     /// The receiver's side.
     pub(super) remote: Vec<Span>,
+    /// Its packets, if it has any.
+    pub(super) frames: Frames,
 }
 
 #[derive(Default)]
-pub(super) struct LocalScratch {
+pub(super) struct Gathered {
     pub spans: Vec<Span>,
     /// A frame or a piece of a large send. These are parsed and edited, so they need a copy that the
     /// guest can't change.
     pub bytes: Vec<u8>,
+}
+
+/// How a QP's service ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Served {
+    /// It needs none until its doorbell or timer says so.
+    Idle,
+    /// The budget ran out.
+    More,
+    /// The turn must end, so that a peer can have this device's lock.
+    Deadlock,
 }
 
 /// One turn of one device.
@@ -70,6 +80,8 @@ pub(super) enum Stop {
     /// The request knows what it waits for.
     Waiting,
     Contended(Contended),
+    /// The next hop has no room for its packets.
+    Congested,
     /// A rule has failed the device.
     Halted,
 }
@@ -107,6 +119,7 @@ pub(super) struct Sender<'a, 't> {
     pub turn: &'a mut Turn<'t>,
     /// Room for the receiver's side of one segment.
     pub remote: &'a mut Vec<Span>,
+    pub frames: &'a mut Frames,
     pub handle: QpHandle,
     pub pd: PdHandle,
     pub port: u8,
@@ -118,6 +131,8 @@ pub(super) struct Sender<'a, 't> {
     pub connection: Option<Connection<'t>>,
     /// The last opcode and length that `points::concern` was asked about, with its answer.
     pub last_concern: Option<((WrOpcode, u64), bool)>,
+    /// The last segment left as packets, which the captures have seen.
+    pub has_sent_packets: bool,
 }
 
 impl<'a, 't> Sender<'a, 't> {
@@ -127,7 +142,7 @@ impl<'a, 't> Sender<'a, 't> {
         hca: &'a mut Hca,
         turn: &'a mut Turn<'t>,
         handle: QpHandle,
-        remote: &'a mut Vec<Span>,
+        (remote, frames): (&'a mut Vec<Span>, &'a mut Frames),
     ) -> Option<Self> {
         let qp = &hca.objects.qps[handle];
         let port = hca.ports.get(usize::from(qp.port()).checked_sub(1)?)?;
@@ -139,9 +154,11 @@ impl<'a, 't> Sender<'a, 't> {
             is_interface: qp.is_interface(),
             connection: None,
             last_concern: None,
+            has_sent_packets: false,
             hca,
             turn,
             remote,
+            frames,
             handle,
         })
     }
@@ -159,7 +176,7 @@ impl<'a, 't> Sender<'a, 't> {
     }
 
     #[inline]
-    pub fn lookup(&self, target: Target<'_>) -> Result<Destination<'t, Arc<Device>>, Cause> {
+    pub fn lookup(&self, target: Target<'_>) -> Result<Destination<'t>, Cause> {
         (self.turn.peers.topology).lookup(self.hca.port(self.port).origin, target)
     }
 
@@ -174,53 +191,33 @@ impl<'a, 't> Sender<'a, 't> {
     /// The network header of packets to `address`.
     #[inline]
     pub fn header(&self, address: &Address) -> Result<NetworkHeader, Cause> {
-        let (port, path) = (self.hca.port(self.port), path_of(address));
-        let local = port.infiniband.as_ref().map(|own| LocalHeader {
-            slid: match (self.source.transport, Lid(path.dlid)) {
-                (QpType::Smi, Lid::PERMISSIVE) => Lid::PERMISSIVE,
-                _ => Lid(own.lid.0 | u16::from(own.path_bits(Lid(path.source_path_bits.into())))),
-            },
-            dlid: Lid(path.dlid),
-            source_lmc: own.lmc,
-            is_global: path.source_path_bits & PATH_GLOBAL != 0,
-            pkey: match self.source.transport {
-                QpType::Smi => Pkey::DEFAULT,
-                QpType::Gsi => own.pkey(path.pkey_index),
-                _ => own.pkey(self.qp().attributes.pkey_index),
-            },
-        });
-        let has_grh = local.is_none_or(|local| local.is_global);
-        Ok(NetworkHeader {
-            source: *port.gid(if has_grh { address.sgid_index } else { 0 })?,
-            address: *address,
-            local,
-        })
+        route::header(self.hca.port(self.port), self.qp(), address)
     }
 
     /// The same, and who gets them.
     #[inline]
-    pub fn route(
-        &self,
-        address: &Address,
-    ) -> Result<(NetworkHeader, Destination<'t, Arc<Device>>), Cause> {
-        let port = self.hca.port(self.port);
-        port.check_active()?;
-        let (mut header, destination) = (self.header(address)?, self.lookup(port.target(address))?);
-        if let (Destination::Port(_, mac), None) = (&destination, header.local) {
-            header.address.dmac = mac.0;
-        }
-        Ok((header, destination))
+    pub fn route(&self, address: &Address) -> Result<Route<'t>, Cause> {
+        let from = (self.hca.port(self.port), self.qp());
+        Route::find(self.turn.peers.topology, from, address)
+    }
+
+    #[inline]
+    pub fn needs_packets(&self, route: &Route<'t>) -> bool {
+        route.needs_packets(self.hca, self.hca.port(self.port), self.turn.peers.topology)
     }
 
     /// Lets the switch learn the source address of what leaves the port.
     #[inline]
     pub fn announce(&mut self, source: Mac) {
-        let (peers, port) = (&self.turn.peers, self.hca.port_mut(self.port));
-        if port.infiniband.is_none()
-            && peers.topology.would_learn(port.origin, source)
-            && port.may_be_learned_from(peers.now)
-        {
-            peers.switch.learn(port.origin, source);
+        route::announce(&self.turn.peers, self.hca.port_mut(self.port), source);
+    }
+
+    /// The QP's attributes, with the time-out that the profile makes of its own.
+    pub fn attributes_in_effect(&self) -> QpAttributes {
+        let attributes = self.qp().attributes;
+        QpAttributes {
+            timeout: (self.hca.config.behavior()).ack_timeout(attributes.timeout),
+            ..attributes
         }
     }
 
@@ -241,14 +238,7 @@ impl<'a, 't> Sender<'a, 't> {
             _ => port.count_sent(kind, messages, (bytes, packets)),
         }
         if !self.for_driver {
-            let totals = &mut self.hca.traffic;
-            totals.bytes += u64::from(bytes);
-            *match kind {
-                MessageKind::Send => &mut totals.sends,
-                MessageKind::Write => &mut totals.writes,
-                MessageKind::Read => &mut totals.reads,
-                MessageKind::Atomic | MessageKind::Placement => &mut totals.atomics,
-            } += u64::from(messages);
+            self.hca.count_traffic(kind, messages, bytes);
         }
     }
 

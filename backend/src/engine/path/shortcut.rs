@@ -109,8 +109,8 @@ fn find_peer<'t>(sender: &mut Sender<'_, 't>, psn: Psn) -> Option<Peer<'t>> {
     port.check_passes(source.mtu.bytes())
         .ok()
         .filter(|()| !source.migrated)?;
-    if sender.connection.is_none() {
-        sender.connection = connected::connect(sender).ok();
+    if connected::packet_route(sender).is_some() {
+        return None;
     }
     let connection = sender.connection.as_mut()?;
     let (endpoint, port) = (connection.endpoint, connection.endpoint.id.port);

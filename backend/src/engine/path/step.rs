@@ -1,15 +1,15 @@
-//! One step of one request: a local operation, a segment, or a segment of its response.
+//! One step of a request that no window sends: a local operation, a segment, or a segment of its response.
 
 use std::time::Duration;
 
-use vrdma_abi::{Counter, QpType, WcStatus};
+use vrdma_abi::{Counter, QpType};
 
 use super::points::{self, Plan, Request};
-use super::sender::{LocalScratch, Sender, Stop};
-use super::{connected, datagram, frame, gather, management};
+use super::sender::{Gathered, Sender, Stop};
+use super::{connected, datagram, frame, gather, management, request};
 use crate::engine::objects::link_state;
 use crate::engine::transport::{Progress, WaitReason, Wqe};
-use crate::engine::types::{Access, Cause, Failure, MemoryKey, MessageKind, Operands, SendWr};
+use crate::engine::types::{Access, Failure, MessageKind, SendWr};
 use crate::engine::wire::Response;
 use crate::memory::{CopyError, Payload};
 
@@ -21,13 +21,9 @@ const RNR_RETRY_BATCH: u32 = 1_000_000;
 
 /// Sends the request's next segment, or performs it if it is a local operation.
 #[inline(never)]
-pub fn transmit(
-    sender: &mut Sender,
-    wqe: &mut Wqe,
-    scratch: &mut LocalScratch,
-) -> Result<(), Stop> {
+pub fn transmit(sender: &mut Sender, wqe: &mut Wqe, scratch: &mut Gathered) -> Result<(), Stop> {
     let Some(kind) = wqe.wr.kind() else {
-        return run_locally(sender, wqe);
+        return request::run_locally(sender, wqe);
     };
     let Wqe {
         wr,
@@ -35,20 +31,16 @@ pub fn transmit(
         injection,
         flooded,
     } = wqe;
-    if kind == MessageKind::Atomic && wr.length != 8 {
-        gather::fit_atomic_sge(sender, wr)?;
-    }
+    request::check(sender, wr, kind)?;
     let wr = &*wr;
     end_timeout(sender, progress)?;
-    if kind.is_rd_atomic() && sender.qp().attributes.max_rd_atomic == 0 {
-        return Err(Failure::with(WcStatus::LocQpOpErr)(Cause::NoReadsAllowed).into());
-    }
     let hooks = points::attach(sender, wr);
-    let segment = gather::next_segment(sender, (wr, progress), hooks.is_some())?;
+    let most = gather::step_bytes(sender, hooks.is_some());
+    let segment = gather::next_segment(sender, wr, (progress.offset(), most))?;
     // Only its response needs the local keys of a READ or an atomic.
     let mut payload = match kind.fetches() {
         true => Payload::Bytes(&[]),
-        false => gather::payload(sender, (wr, progress, segment), scratch)?,
+        false => gather::payload(sender, (wr, segment), scratch)?,
     };
 
     let (mut plan, corrupted) = (None, &mut None);
@@ -59,23 +51,24 @@ pub fn transmit(
             injection,
         };
         points::before_request(sender, &hooks, request, Some(payload))?;
-        let length = (!kind.fetches()).then_some(segment.length);
+        sender.has_sent_packets = false;
+        let with_data = (!kind.fetches()).then_some(segment);
         let plan = plan.insert(points::before_segment(
             sender,
             &hooks,
             request,
-            (length, Some(payload)),
+            (with_data, Some(payload)),
         )?);
         *corrupted = plan.corrupted(payload);
         payload = corrupted.as_deref().map_or(payload, Payload::Bytes);
     }
     let fault = plan.as_ref().and_then(|plan: &Plan| plan.fault.as_ref());
 
-    let packet = progress.packet(wr, segment, &sender.source);
+    let packet = segment.packet(wr, progress.psn(), &sender.source);
     sender.turn.spend(packet.length);
     let response = match (sender.source.transport, fault) {
         (QpType::Rc | QpType::Uc | QpType::XrcIni | QpType::XrcTgt, _) => {
-            connected::transmit(sender, progress, (&packet, payload), fault)?
+            connected::transmit(sender, (wr, progress), (&packet, payload), fault)?
         }
         (_, Some(&(_, cause))) => Response::None(cause),
         (QpType::Ud | QpType::Gsi, None) => {
@@ -94,6 +87,7 @@ pub fn transmit(
 
     if let (Some(plan), Some(injection)) = (&plan, &mut *injection) {
         match sender.source.transport {
+            _ if sender.has_sent_packets => {}
             QpType::RawPacket => plan.capture_frame(sender, payload),
             _ => plan.capture(sender, wr, (&packet, payload), &response),
         }
@@ -111,12 +105,7 @@ pub fn transmit(
     if kind.fetches() {
         progress.await_response(wr, &response, sender.source.mtu);
     } else {
-        progress.advance(wr, segment, sender.source.mtu);
-        sender.count_sent(
-            kind,
-            segment.last.into(),
-            (segment.length, sender.source.mtu.packets(segment.length)),
-        );
+        request::advance(sender, (wr, progress), kind, segment);
     }
     if let (Some(_), Some(injection)) = (plan, injection) {
         points::after_request(sender, (wr, progress), injection);
@@ -129,7 +118,7 @@ pub fn transmit(
 pub fn receive_response(
     sender: &mut Sender,
     wqe: &mut Wqe,
-    scratch: &mut LocalScratch,
+    scratch: &mut Gathered,
 ) -> Result<(), Stop> {
     let Wqe {
         wr,
@@ -140,10 +129,11 @@ pub fn receive_response(
     let (wr, ram) = (&*wr, sender.turn.ram);
     end_timeout(sender, progress)?;
     let hooks = points::attach(sender, wr);
-    let segment = gather::next_segment(sender, (wr, progress), hooks.is_some())?;
+    let most = gather::step_bytes(sender, hooks.is_some());
+    let segment = gather::next_segment(sender, wr, (progress.offset(), most))?;
     gather::spans(
         sender,
-        (wr, progress, segment),
+        (wr, segment),
         Access::LOCAL_WRITE,
         &mut scratch.spans,
     )?;
@@ -154,11 +144,11 @@ pub fn receive_response(
             progress,
             injection,
         };
-        points::before_segment(sender, &hooks, request, (Some(segment.length), None))
+        points::before_segment(sender, &hooks, request, (Some(segment), None))
     });
     let plan = plan.transpose()?;
 
-    let packet = progress.packet(wr, segment, &sender.source);
+    let packet = segment.packet(wr, progress.psn(), &sender.source);
     let kind = packet.operation.kind();
     sender.turn.spend(segment.length);
     let store = |bytes: &[u8]| match Payload::Bytes(bytes).copy_to(ram, sink) {
@@ -185,56 +175,8 @@ pub fn receive_response(
             plan.capture_read_response(sender, (wr, &packet), (segment, stored));
         }
     }
-    progress.advance(wr, segment, sender.source.mtu);
-    sender.count_sent(
-        kind,
-        segment.last.into(),
-        (segment.length, sender.source.mtu.packets(segment.length)),
-    );
+    request::advance(sender, (wr, progress), kind, segment);
     if let (Some(_), Some(injection)) = (plan, injection) {
-        points::after_request(sender, (wr, progress), injection);
-    }
-    Ok(())
-}
-
-/// Binds a window, registers a region or invalidates a key.
-fn run_locally(sender: &mut Sender, wqe: &mut Wqe) -> Result<(), Stop> {
-    let Wqe {
-        wr,
-        progress,
-        injection,
-        ..
-    } = wqe;
-    if let Some(hooks) = points::attach(sender, wr) {
-        points::before_request(
-            sender,
-            &hooks,
-            &mut Request {
-                wr,
-                progress,
-                injection,
-            },
-            None,
-        )?;
-    }
-    let (privileged, through) = (sender.qp().privileged, (sender.pd, sender.handle));
-    let takes_tag = sender.hca.config.behavior().bind_takes_tag;
-    let keys = &mut sender.hca.objects.keys;
-    let done = match &wr.operands {
-        Operands::Bind(bind) if takes_tag => {
-            let key = MemoryKey::new(MemoryKey(bind.window).handle(), wr.rkey.tag());
-            keys.bind(key, through, bind)
-        }
-        Operands::Bind(bind) => keys.bind(wr.rkey, through, bind),
-        Operands::Reg(_) if !privileged => Err(Cause::Privilege("fast registration")),
-        Operands::Reg(operands) => {
-            keys.fast_register(sender.turn.ram, wr.rkey, sender.pd, operands)
-        }
-        _ => keys.invalidate(wr.rkey, through),
-    };
-    done.map_err(Failure::with(WcStatus::MwBindErr))?;
-    progress.succeed();
-    if let Some(injection) = injection {
         points::after_request(sender, (wr, progress), injection);
     }
     Ok(())
@@ -258,9 +200,7 @@ fn retry(
         _ => {}
     }
     let now = sender.hca.clock.now();
-    let mut attributes = sender.qp().attributes;
-    attributes.timeout = (sender.hca.config.behavior()).ack_timeout(attributes.timeout);
-    let until = match progress.retry(*response, &attributes, now) {
+    let until = match progress.retry(*response, &sender.attributes_in_effect(), now) {
         Ok(delay) if delay >= spacing => now.saturating_add(delay),
         Ok(_) => {
             let until = now + spacing;

@@ -84,9 +84,7 @@ impl Adapter {
 
     /// Fails the device until the driver starts a new session.
     pub fn fail(&self, why: &str) {
-        let mut hca = self.device.lock();
-        hca.fail(why);
-        device::publish(&self.shared.switch, &mut hca);
+        device::fail(&self.shared.switch, &mut self.device.lock(), why);
     }
 
     /// Whether a request comes from the driver that made the present objects.

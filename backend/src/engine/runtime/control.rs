@@ -7,7 +7,7 @@ use vrdma_control::{Fault, MAX_RULES, Rule, Selector, Status, Why};
 use super::Engine;
 use crate::engine::device::{self, Device};
 use crate::engine::hooks::{ActiveRule, Chaos, Hooks, Journal, Tap};
-use crate::engine::inspect::{status, why};
+use crate::engine::inspect::{status, uplink, why};
 use crate::engine::objects::{Hca, link_state};
 use crate::engine::types::{DeviceConfig, QpNum};
 
@@ -80,11 +80,14 @@ impl Engine {
             guest
         });
         guests.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
-        let hooks = self.hooks();
+        let (hooks, now) = (self.hooks(), self.shared.clock.now());
         Status {
-            time: self.shared.clock.now().as_secs_f64(),
+            time: now.as_secs_f64(),
             guests,
             departed,
+            uplinks: (topology.uplinks.iter())
+                .map(|one| uplink::status(one, now))
+                .collect(),
             faults: hooks.rules.iter().map(|rule| rule.report()).collect(),
             chaos: hooks.chaos.map(|Chaos(seed)| seed),
             captures: hooks.taps.len(),
@@ -118,6 +121,9 @@ impl Engine {
         });
         for (config, journal) in &mut self.shared.departed.lock().journals {
             read(&mut why, config, journal);
+        }
+        for one in &topology.uplinks {
+            why.recent.extend(uplink::findings(one, now, clear));
         }
         let troubles = why.recent.iter().chain(&why.stuck);
         let peers = troubles.filter(|finding| finding.kind != "program");
@@ -234,6 +240,9 @@ impl Engine {
             hca.journal = Journal::default();
         });
         self.shared.departed.lock().journals.clear();
+        for uplink in &self.shared.switch.topology().uplinks {
+            uplink.counts.lock().recent.clear();
+        }
         for rule in rules.iter_mut() {
             *rule = Arc::new(rule.afresh());
         }

@@ -79,7 +79,8 @@ impl Engine {
         let (shared, config) = (&self.shared, Arc::new(config));
         let id = self.attached.fetch_add(1, Ordering::Relaxed);
         let ports = (1..).zip(&config.ports).map(|(port, own)| {
-            let (fabric, id) = (shared.switch.fabric_id(own), PortId { device: id, port });
+            let fabric = shared.switch.fabric_id(&own.fabric, own.subnet.is_some());
+            let id = PortId { device: id, port };
             let mut port = Port::new((fabric, id), own);
             if let Some(subnet) = &own.subnet {
                 let make = || SharedAgents::new(fabric, &own.fabric, subnet).into();

@@ -6,8 +6,10 @@ mod engine;
 mod pace;
 mod runner;
 mod shared;
+mod uplink;
 mod worker;
 
 pub use adapter::Adapter;
 pub use control::ControlError;
 pub use engine::Engine;
+pub use uplink::{MAX_FRAME_BYTES, UplinkReceiver};

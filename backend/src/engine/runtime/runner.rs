@@ -45,6 +45,8 @@ pub enum Activity {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
     Everything,
+    /// The same, by a thread that has just brought frames. Those alone don't wake the device.
+    Arrivals,
     /// A command waits for what was posted, and not for retries. It may be `urgent`.
     Command {
         urgent: bool,
@@ -87,13 +89,27 @@ impl Runner {
         self.guarded_turn(device, hca, Purpose::Everything)
     }
 
+    /// Takes the turn that frames in an inbox need, or has the device's worker take it.
+    pub fn turn_for_arrivals(&mut self, device: &Arc<Device>) {
+        let Some(mut hca) = device.try_lock() else {
+            return device.call_worker();
+        };
+        let deadline = next_deadline(&hca);
+        self.guarded_turn(device, &mut hca, Purpose::Arrivals);
+        // Only the worker keeps deadlines.
+        if next_deadline(&hca) != deadline {
+            notify::wake(&mut hca, self.now());
+        }
+        device.hand_to_worker(&mut hca);
+    }
+
     /// Takes turns until the posted work is done, or has had its share. If it is `urgent`, chaos
     /// delays none of it.
     pub fn catch_up(&mut self, device: &Device, hca: &mut MutexGuard<'_, Hca>, urgent: bool) {
         notify::wake(hca, self.now());
         for _ in 0..CATCH_UP_TURNS {
             self.guarded_turn(device, hca, Purpose::Command { urgent });
-            if !hca.schedule.has_ready() {
+            if !hca.schedule.has_ready() && device.inbox.is_empty() {
                 break;
             }
             MutexGuard::bump(hca);
@@ -122,6 +138,15 @@ impl Runner {
             if hca.is_running() {
                 hca.events.deliver();
             }
+            if !device.inbox.is_empty() {
+                // All are dropped, and their senders learn why.
+                self.with_turn(device, hca, (self.now(), purpose), |hca, turn, scratch| {
+                    while !device.inbox.is_empty() {
+                        turn.budget = u32::MAX;
+                        path::arrivals::take(hca, turn, &device.inbox, scratch);
+                    }
+                });
+            }
             return Activity::Asleep(None);
         }
         let mut now = self.now();
@@ -136,11 +161,18 @@ impl Runner {
             link_state::restore_links(hca, now);
             device::publish(&self.shared.switch, hca);
         }
-        if purpose == Purpose::Everything {
+        if !device.inbox.is_empty() || hca.held.next_release().is_some_and(|time| time <= now) {
+            self.with_turn(device, hca, (now, purpose), |hca, turn, scratch| {
+                path::arrivals::release_held(hca, turn, scratch);
+                path::arrivals::take(hca, turn, &device.inbox, scratch);
+            });
+            worked |= purpose != Purpose::Arrivals;
+        }
+        if !matches!(purpose, Purpose::Command { .. }) {
             hca.schedule.expire_timers(&mut hca.objects.qps, now);
         }
         if hca.schedule.has_ready() {
-            worked |= self.serve(device, hca, now, purpose);
+            worked |= self.with_turn(device, hca, (now, purpose), serve);
             if !hca.is_working() {
                 return Activity::Asleep(None);
             }
@@ -150,21 +182,14 @@ impl Runner {
             }
         }
         notify::deliver_events(hca, now);
-        if worked || hca.schedule.has_ready() {
+        if worked || hca.schedule.has_ready() || !device.inbox.is_empty() {
             notify::wake(hca, now);
             return Activity::Busy;
         }
         match hca.schedule.awake_since() {
             Some(last_work) if now < last_work + LINGER => Activity::Polling,
             Some(_) if !notify::try_sleep(hca, now) => Activity::Busy,
-            _ => {
-                let deadlines = [
-                    hca.schedule.next_deadline(),
-                    link_state::next_return(hca),
-                    infiniband::next_arrival(hca),
-                ];
-                Activity::Asleep(deadlines.into_iter().flatten().min())
-            }
+            _ => Activity::Asleep(next_deadline(hca)),
         }
     }
 
@@ -177,8 +202,15 @@ impl Runner {
         }
     }
 
-    /// Serves the ready QPs in turn, and says whether any request advanced.
-    fn serve(&mut self, device: &Device, hca: &mut Hca, now: Duration, purpose: Purpose) -> bool {
+    /// Gives `work` a budget, and says whether any request advanced.
+    #[inline]
+    fn with_turn(
+        &mut self,
+        device: &Device,
+        hca: &mut Hca,
+        (now, purpose): (Duration, Purpose),
+        work: impl FnOnce(&mut Hca, &mut Turn<'_>, &mut Scratch),
+    ) -> bool {
         let switch = &self.shared.switch;
         switch.refresh(&mut self.topology);
         let ram = Arc::clone(&hca.ram);
@@ -191,23 +223,40 @@ impl Runner {
             met_no_receive: false,
             urgent: purpose == Purpose::Command { urgent: true },
         };
-        while turn.budget > 0
-            && let Some(handle) = hca.schedule.next_ready(&mut hca.objects.qps)
-        {
-            prefetch_upcoming(hca, &turn);
-            match path::serve(hca, &mut turn, handle, &mut self.scratch) {
-                Served::Idle => {}
-                Served::More => hca.schedule.interrupt(handle, &mut hca.objects.qps[handle]),
-                Served::Deadlock => {
-                    hca.schedule.make_next(handle, &mut hca.objects.qps[handle]);
-                    break;
-                }
-            }
-        }
+        work(hca, &mut turn, &mut self.scratch);
         turn.peers.release();
         self.met_no_receive |= turn.met_no_receive;
         turn.advanced
     }
+}
+
+/// Serves the ready QPs in turn.
+#[inline]
+fn serve(hca: &mut Hca, turn: &mut Turn<'_>, scratch: &mut Scratch) {
+    while turn.budget > 0
+        && let Some(handle) = hca.schedule.next_ready(&mut hca.objects.qps)
+    {
+        prefetch_upcoming(hca, turn);
+        match path::serve(hca, turn, handle, scratch) {
+            Served::Idle => {}
+            Served::More => hca.schedule.interrupt(handle, &mut hca.objects.qps[handle]),
+            Served::Deadlock => {
+                hca.schedule.make_next(handle, &mut hca.objects.qps[handle]);
+                break;
+            }
+        }
+    }
+}
+
+/// When the device next has something to do by itself.
+fn next_deadline(hca: &Hca) -> Option<Duration> {
+    let deadlines = [
+        hca.schedule.next_deadline(),
+        link_state::next_return(hca),
+        infiniband::next_arrival(hca),
+        hca.held.next_release(),
+    ];
+    deadlines.into_iter().flatten().min()
 }
 
 /// With thousands of busy QPs, none is in the cache when its time comes. Each step here needs what

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use vrdma_abi::WcStatus;
 
+use super::window::Window;
 use super::wqe::{Stage, WaitReason, Wqe};
 use crate::engine::types::{Cause, Failure, MessageKind, Psn, SendFlags, SendWr};
 
@@ -59,11 +60,13 @@ pub struct Requester {
     /// The PSN after the requests in `sent`.
     psn: Psn,
     /// The newest request, while it has not been sent whole.
-    sending: Option<Box<Wqe>>,
+    pub(super) sending: Option<Box<Wqe>>,
     /// The requests before that, oldest first.
-    sent: VecDeque<Box<Wqe>>,
+    pub(super) sent: VecDeque<Box<Wqe>>,
     /// How many of those are READs or atomics.
     rd_atomic: u8,
+    /// While its requests travel as packets.
+    pub(super) window: Option<Box<Window>>,
 }
 
 fn fetches(wqe: &Wqe) -> bool {
@@ -72,7 +75,7 @@ fn fetches(wqe: &Wqe) -> bool {
 
 /// Ends the request's wait if its time has come, and says whether it may go on.
 #[inline]
-fn is_due(wqe: &mut Wqe, now: Duration) -> bool {
+pub(super) fn is_due(wqe: &mut Wqe, now: Duration) -> bool {
     let wait = &mut wqe.progress.wait;
     wait.is_none() || wait.take_if(|wait| wait.until <= now).is_some()
 }
@@ -80,7 +83,11 @@ fn is_due(wqe: &mut Wqe, now: Duration) -> bool {
 impl Requester {
     /// The PSN of the next packet.
     pub fn psn(&self) -> Psn {
-        (self.sending.as_ref()).map_or(self.psn, |wqe| wqe.progress.next_psn)
+        match (&self.sending, &self.window) {
+            (None, _) => self.psn,
+            (_, Some(window)) => window.end,
+            (Some(wqe), None) => wqe.progress.next_psn,
+        }
     }
 
     pub fn set_psn(&mut self, psn: Psn) {
@@ -95,6 +102,19 @@ impl Requester {
     pub fn outstanding_mut(&mut self) -> impl Iterator<Item = &mut Wqe> {
         let wqes = self.sent.iter_mut().chain(&mut self.sending);
         wqes.map(Box::as_mut)
+    }
+
+    /// The oldest request that is kept from going on: since when, for what, and why.
+    pub fn delay(&self) -> Option<(&Wqe, (Duration, &'static str, Cause))> {
+        let unacknowledged = self.outstanding().find(|wqe| !wqe.progress.is_done());
+        (unacknowledged.zip(self.window_delay()))
+            .or_else(|| (self.outstanding()).find_map(|wqe| Some((wqe, wqe.progress.delay()?))))
+    }
+
+    /// Forgets its retries, as on a new path.
+    pub fn restart(&mut self) {
+        (self.outstanding_mut()).for_each(|wqe| wqe.progress.restart());
+        self.window.iter_mut().for_each(|window| window.restart());
     }
 
     #[inline]
@@ -129,7 +149,7 @@ impl Requester {
     /// Makes room for another request once the newest has been sent, unless that can complete at
     /// once. One that has failed keeps its place, so that nothing follows it.
     #[inline]
-    fn file_sent(&mut self) {
+    pub(super) fn file_sent(&mut self) {
         let stays_outstanding = |wqe: &mut Box<Wqe>| match wqe.progress.stage {
             Stage::Sending | Stage::Failed => false,
             Stage::AwaitingResponse => true,
@@ -171,7 +191,7 @@ impl Requester {
     }
 
     /// Whether the newest request may be sent while earlier ones are outstanding.
-    fn may_overtake(&self, max_rd_atomic: u8) -> bool {
+    pub(super) fn may_overtake(&self, max_rd_atomic: u8) -> bool {
         let (Some(wqe), Some(oldest), Some(previous)) =
             (&self.sending, self.sent.front(), self.sent.back())
         else {
@@ -194,6 +214,7 @@ impl Requester {
         kind == MessageKind::Read
             || (kind == MessageKind::Atomic && previous.wr.kind() == Some(kind))
             || oldest.progress.wait_reason() == Some(WaitReason::Chaos)
+            || (oldest.injection).is_some_and(|injection| injection.response_delay.is_some())
     }
 
     /// Takes the oldest request, if it can complete.

@@ -18,6 +18,13 @@ fn rnr_delay(code: u8) -> Duration {
     Duration::from_micros(10 * tens_of_microseconds)
 }
 
+pub fn ack_timeout(attributes: &QpAttributes) -> Duration {
+    match attributes.timeout {
+        0 => Duration::MAX,
+        code => Duration::from_nanos(4096 << code),
+    }
+}
+
 /// The tries that one segment of a request has used.
 #[derive(Clone, Copy)]
 pub struct Retries {
@@ -45,10 +52,12 @@ impl Retries {
     /// Returns the ACK time-out.
     pub fn start_timeout(&mut self, cause: Cause, attributes: &QpAttributes) -> Duration {
         (self.cause, self.unanswered) = (cause, true);
-        match attributes.timeout {
-            0 => Duration::MAX,
-            code => Duration::from_nanos(4096 << code),
-        }
+        ack_timeout(attributes)
+    }
+
+    /// Whether the last try met no receive.
+    pub fn is_not_ready(&self) -> bool {
+        self.timeouts == 0 && !self.unanswered
     }
 
     /// Counts the time-out of the last try.

@@ -1,21 +1,16 @@
-//! One outstanding request: the packets that it makes, and how far it has come.
+//! One outstanding request: how far it has come, and what it waits for.
 
 use std::time::Duration;
 
-use vrdma_abi::{QpAttributes, QpType, WcStatus, WrOpcode};
+use vrdma_abi::QpAttributes;
 
 use super::retry::Retries;
-use crate::engine::types::{
-    Cause, Failure, Injection, MemoryKey, MessageKind, Mtu, Operands, PortId, Psn, QpNum,
-    SendFlags, SendWr,
-};
-use crate::engine::wire::{Extension, Operation, Packet, Response, Reth, Trailer};
+use super::segment::Segment;
+use crate::engine::types::{Cause, Failure, Injection, Mtu, PortId, Psn, SendWr};
+use crate::engine::wire::Response;
 
-/// A long message moves in segments of about this size, so that it starves nobody. A multiple of any MTU.
-pub const SEGMENT_BYTES: u32 = 128 << 10;
-
-/// How long a request waits for a lock that a long command has, or for room in a capture.
-const POSTPONEMENT: Duration = Duration::from_millis(1);
+/// How long a request waits for a lock that a long command has, or for room in a capture or a queue.
+pub const POSTPONEMENT: Duration = Duration::from_millis(1);
 
 /// A work queue element: a send request that has been taken from its ring and has not completed. It
 /// holds keys and never the memory behind them, so a region can be deregistered at any time.
@@ -33,7 +28,7 @@ pub struct Wqe {
 pub(super) enum Stage {
     #[default]
     Sending,
-    /// A READ or an atomic that the responder has accepted.
+    /// A READ or an atomic that the responder has accepted; or as packets, anything that has been sent.
     AwaitingResponse,
     Done,
     Failed,
@@ -44,7 +39,7 @@ pub(super) enum Stage {
 pub enum WaitReason {
     /// The ACK timer or the RNR timer.
     Retry,
-    /// The daemon: a lock, or room in a capture.
+    /// The daemon: a lock, or room.
     Busy,
     /// The fault rule with this number.
     Rule(u32),
@@ -56,17 +51,6 @@ pub(super) struct Wait {
     pub since: Duration,
     pub until: Duration,
     pub reason: WaitReason,
-}
-
-/// The part of a message that is sent in one step.
-#[derive(Clone, Copy)]
-pub struct Segment {
-    /// The bytes that it takes from the request.
-    pub consumed: u32,
-    /// Its payload. A piece of a large send has a header too.
-    pub length: u32,
-    pub first: bool,
-    pub last: bool,
 }
 
 /// How far a request has come.
@@ -102,6 +86,12 @@ impl Progress {
     #[inline]
     pub fn offset(&self) -> u32 {
         self.offset
+    }
+
+    /// The PSN that goes with that.
+    #[inline]
+    pub fn psn(&self) -> Psn {
+        self.psn
     }
 
     /// What an atomic has fetched.
@@ -256,108 +246,4 @@ impl Progress {
             }
         }
     }
-
-    /// Checks the request's length against `limit`, and cuts off at most `most` of what is left.
-    #[inline]
-    pub fn next_segment(&self, wr: &SendWr, limit: u32, most: u32) -> Result<Segment, Failure> {
-        let too_long = Failure::with(WcStatus::LocLenErr);
-        let length = wr.length;
-        let total = u32::try_from(length).ok().filter(|&total| total <= limit);
-        let total = total.ok_or_else(|| too_long(Cause::MessageTooLong { length, limit }))?;
-        let atomic = wr.kind() == Some(MessageKind::Atomic) || wr.opcode == WrOpcode::AtomicWrite;
-        if atomic && total != 8 {
-            return Err(too_long(Cause::value("an atomic's length", length)));
-        }
-        let length = (total - self.offset).min(most);
-        Ok(Segment {
-            consumed: length,
-            length,
-            first: self.offset == 0,
-            last: self.offset + length == total,
-        })
-    }
-
-    /// The headers of a segment. A READ asks for all that is left of it.
-    #[inline(always)]
-    pub fn packet(&self, wr: &SendWr, segment: Segment, from: &Source) -> Packet {
-        let reth = Reth {
-            address: wr.remote_address.wrapping_add(self.offset.into()),
-            rkey: wr.rkey,
-            length: u32::try_from(wr.length).unwrap_or(u32::MAX) - self.offset,
-        };
-        let operation = match (wr.opcode, &wr.operands) {
-            (WrOpcode::RdmaWrite | WrOpcode::RdmaWriteWithImm, _) => {
-                Operation::Write(segment.first.then_some(reth))
-            }
-            (WrOpcode::RdmaRead, _) => Operation::Read(reth),
-            (WrOpcode::AtomicWrite, _) => Operation::AtomicWrite(reth),
-            (WrOpcode::AtomicCmpAndSwp, &Operands::Atomic(with)) => {
-                Operation::CompareSwap(reth, with)
-            }
-            (_, &Operands::Atomic(with)) => Operation::FetchAdd(reth, with),
-            (_, Operands::Flush(flush)) => Operation::Flush {
-                range: Reth {
-                    length: u32::try_from(flush.length).unwrap_or(u32::MAX),
-                    ..reth
-                },
-                placement: flush.placement,
-                whole_region: flush.whole_region != 0,
-            },
-            _ => Operation::Send,
-        };
-        let trailer = match wr.opcode {
-            _ if !segment.last => Trailer::None,
-            WrOpcode::SendWithImm | WrOpcode::RdmaWriteWithImm => Trailer::Immediate(wr.immediate),
-            WrOpcode::SendWithInv => Trailer::Invalidate(MemoryKey(wr.immediate)),
-            _ => Trailer::None,
-        };
-        let (dest_qp, extension) = match from.transport {
-            QpType::Ud | QpType::Smi | QpType::Gsi => {
-                let qkey = if wr.qkey & 1 << 31 != 0 {
-                    from.qkey
-                } else {
-                    wr.qkey
-                };
-                let src_qp = from.number;
-                (
-                    QpNum(wr.remote_number),
-                    Extension::Datagram { qkey, src_qp },
-                )
-            }
-            QpType::XrcIni => (
-                from.dest_qp,
-                Extension::Xrc {
-                    srq: wr.remote_number,
-                },
-            ),
-            _ => (from.dest_qp, Extension::None),
-        };
-        let fetches = operation.kind().fetches();
-        let length = if fetches { 0 } else { segment.length };
-        Packet {
-            transport: from.transport,
-            dest_qp,
-            psn: self.psn,
-            migrated: from.migrated,
-            solicited: wr.flags.contains(SendFlags::SOLICITED),
-            first: segment.first || fetches,
-            last: segment.last || fetches,
-            extension,
-            operation,
-            trailer,
-            length,
-            packet_length: length.min(from.mtu.bytes()),
-        }
-    }
-}
-
-/// What a QP puts into the headers of all its packets.
-#[derive(Clone, Copy)]
-pub struct Source {
-    pub transport: QpType,
-    pub number: QpNum,
-    pub dest_qp: QpNum,
-    pub qkey: u32,
-    pub migrated: bool,
-    pub mtu: Mtu,
 }

@@ -178,6 +178,20 @@ pub enum Cause {
     NoListener,
     #[error("the connection manager gave reason {0}")]
     Rejected(u16),
+    #[error("its ICRC is wrong")]
+    Icrc,
+    #[error("its packets or their answers were lost")]
+    PacketsLost,
+    #[error("the port with MAC address {mac} has no GID {gid}, and as a router brought no answer")]
+    Routed { gid: Gid, mac: Mac },
+    #[error("no answer came through uplink {0}")]
+    UplinkSilent(&'static str),
+    #[error("no port has the MAC address {0}, and nothing from it has come through an uplink")]
+    UnknownStation(Mac),
+    #[error("that is what the peer answered; only its side knows more")]
+    PeerAnswer,
+    #[error("more frames came than the device could take")]
+    Overflow,
 }
 
 impl Cause {
@@ -223,6 +237,7 @@ impl Cause {
             | Self::Privilege(_)
             | Self::Offload(_)
             | Self::Rejected(_)
+            | Self::UplinkSilent(_)
             | Self::NoPath { .. }
             | Self::ExcessBits { .. }
             | Self::Transition { .. }
@@ -243,7 +258,9 @@ impl Cause {
                     Self::AtomicSge(_) => CauseCode::Value,
                     Self::DriverLacksInfiniband => CauseCode::Version,
                     Self::PortNotActive(_) | Self::ManagerRestarting => CauseCode::NoManager,
-                    Self::NoSuchLid(_) => CauseCode::NoRoute,
+                    Self::NoSuchLid(_) | Self::UnknownStation(_) => CauseCode::NoRoute,
+                    Self::Routed { .. } => CauseCode::NoDestinationGid,
+                    Self::Overflow => CauseCode::PacketsLost,
                     Self::WrongPeerLid { .. } => CauseCode::WrongPeer,
                     Self::Truncated => CauseCode::Unmapped,
                     Self::NoReadsAllowed => CauseCode::NoReadResources,
@@ -256,7 +273,8 @@ impl Cause {
             KeyState QpAccess Misaligned MessageTooLong ReceiveTooSmall NoReceive NoReadResources
             PortDown NoSourceGid NoRoute NoDestinationGid PeerPaused NoSuchQp PeerState WrongPeer
             Psn Qkey PathMtu PortMtu XrcSrq CqOverrun Flushed Offload Injected ProgramEnded
-            ProgramStopped Disconnected NoListener Rejected Pkey NoPath
+            ProgramStopped Disconnected NoListener Rejected Pkey NoPath Icrc PacketsLost
+            UplinkSilent PeerAnswer
         }
     }
 

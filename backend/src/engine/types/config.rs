@@ -61,6 +61,8 @@ pub struct DeviceConfig {
     pub capabilities: u64,
     /// Whose behaviour it has.
     pub profile: Profile,
+    /// Its RoCE traffic travels as packets even within the daemon.
+    pub wire: bool,
 }
 
 impl DeviceConfig {

@@ -38,7 +38,21 @@ impl Psn {
     /// The PSN after the packets that carry `length` bytes.
     #[inline]
     pub fn after(self, length: u32, mtu: Mtu) -> Self {
-        Self::new(self.0 + mtu.packets(length))
+        self.plus(mtu.packets(length))
+    }
+
+    #[inline]
+    pub fn plus(self, packets: u32) -> Self {
+        Self::new(self.0.wrapping_add(packets))
+    }
+
+    pub fn previous(self) -> Self {
+        self.plus(u32::MAX)
+    }
+
+    /// How many packets it takes from `earlier` to here.
+    pub fn since(self, earlier: Self) -> u32 {
+        Self::new(self.0.wrapping_sub(earlier.0)).0
     }
 }
 
@@ -126,7 +140,7 @@ impl fmt::Display for Gid {
 }
 
 /// An Ethernet address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Mac(pub [u8; 6]);
 
 impl Mac {

@@ -1,5 +1,6 @@
 //! What fault rules and chaos have decided for one work request.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use vrdma_abi::WcStatus;
@@ -30,10 +31,27 @@ pub struct Injection {
     pub corrupt: Option<(u32, u32)>,
     /// The rule that limits its rate.
     pub rate: Option<u32>,
-    /// The offset of the last segment that has waited for that rate.
+    /// How many of its bytes have waited for that rate.
     pub admitted: Option<u32>,
     /// How long chaos delays a READ's response.
     pub response_delay: Option<Duration>,
     /// How long chaos delays the completion.
     pub completion_delay: Option<Duration>,
+}
+
+impl Injection {
+    /// How many bytes of a range have yet to wait for the rate, unless all have.
+    pub fn admit(&mut self, range: Range<u32>) -> Option<u32> {
+        let before = self.admitted;
+        (before < Some(range.end)).then(|| {
+            self.admitted = Some(range.end);
+            range.end - before.unwrap_or(0).max(range.start)
+        })
+    }
+
+    /// The byte to invert, counted from the start of a range of the message, if it lies in that.
+    pub fn corrupt_in(&self, range: Range<u32>) -> Option<u32> {
+        let (byte, _) = self.corrupt?;
+        range.contains(&byte).then(|| byte - range.start)
+    }
 }

@@ -44,6 +44,9 @@ table! {
     /// The code of the shortest ACK time-out: 268 ms. This is in the firmware, so the evidence is
     /// the timings that users of ConnectX-5 and 6 have published.
     min_ack_timeout: u8 = [16, 1];
+    /// A requester sends again long before its time-out, and doesn't count that as a retry. The
+    /// evidence is the counter `roce_adp_retrans` in `counters.c`.
+    adaptive_retransmission: bool = [true, false];
     /// `mlx5_calc_send_wqe`: a request has 1024 bytes, of which RC needs 196.
     max_inline_data: u32 = [super::DEFAULT_LIMITS.max_inline_data, 512];
     /// `mlx5_ib_query_device`.

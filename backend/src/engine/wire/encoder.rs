@@ -1,19 +1,20 @@
 //! Encodes requests and responses as RoCE frames and as InfiniBand packets.
 
+use arrayvec::ArrayVec;
 use crc::{Algorithm, Crc};
 use etherparse::{EtherType, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
-use vrdma_abi::{GRH_BYTES, Network, PKEY, QpType};
+use vrdma_abi::{GRH_BYTES, MULTICAST_QP_NUM, Network, PKEY, QpType};
 
-use super::ethernet::{Framing, fill_checksums};
-use super::{Extension, LocalHeader, NetworkHeader, Operation, Packet, Response, Reth, Trailer};
-use crate::engine::types::{GidEntry, Mac, MessageKind, Protocol, Psn, QpNum};
+use super::codes::*;
+use super::{
+    Answer, Extension, Frames, LocalHeader, NetworkHeader, Operation, Packet, Reth, Trailer, icrc,
+};
+use crate::engine::types::{Mac, Protocol, Psn, QpNum};
+use crate::memory::{MemoryError, Payload, Reader};
 
-const ROCE_V1: u16 = 0x8915;
-const ROCE_V2_PORT: u16 = 4791;
-const NEXT_HEADER_BTH: u8 = 0x1b;
-const BTH_BYTES: usize = 12;
-const ICRC_BYTES: usize = 4;
-const LRH_BYTES: usize = 8;
+/// The extended transport headers, of which an XRC atomic has the most.
+type Extended = ArrayVec<u8, 32>;
+
 /// The CRC that each InfiniBand link computes anew.
 static VARIANT_CRC: Crc<u16> = Crc::<u16>::new(&Algorithm {
     width: 16,
@@ -25,26 +26,6 @@ static VARIANT_CRC: Crc<u16> = Crc::<u16>::new(&Algorithm {
     check: 0,
     residue: 0,
 });
-
-/// Opcodes without their transport. A message's are for its first, middle, last and only packet.
-const SEND: [u8; 4] = [0x00, 0x01, 0x02, 0x04];
-const SEND_WITH_IMM: [u8; 4] = [0x00, 0x01, 0x03, 0x05];
-const SEND_WITH_INV: [u8; 4] = [0x00, 0x01, 0x16, 0x17];
-const WRITE: [u8; 4] = [0x06, 0x07, 0x08, 0x0a];
-const WRITE_WITH_IMM: [u8; 4] = [0x06, 0x07, 0x09, 0x0b];
-const READ_RESPONSE: [u8; 4] = [0x0d, 0x0e, 0x0f, 0x10];
-const READ: u8 = 0x0c;
-const ACKNOWLEDGE: u8 = 0x11;
-const ATOMIC_ACKNOWLEDGE: u8 = 0x12;
-const COMPARE_SWAP: u8 = 0x13;
-const FETCH_ADD: u8 = 0x14;
-const FLUSH: u8 = 0x1c;
-const ATOMIC_WRITE: u8 = 0x1d;
-
-/// Syndromes. An ACK grants no credits, since the device has no end-to-end flow control.
-const ACK: u8 = 0x1f;
-const RNR_NAK: u8 = 0x20;
-const NAK: u8 = 0x60;
 
 /// The 40 bytes that precede a datagram in its receive. Connection managers find the way back in them.
 pub fn datagram_grh(
@@ -119,83 +100,95 @@ pub struct Encoder {
 
 /// What differs between those frames.
 #[derive(Default)]
-struct Body<'a> {
+struct Body {
     opcode: u8,
     psn: Psn,
     solicited: bool,
     wants_ack: bool,
-    /// The extended transport headers.
-    headers: Vec<u8>,
-    payload: &'a [u8],
+    headers: Extended,
+    /// That of the payload.
+    length: u32,
 }
 
 /// A run of packets of one message.
-pub struct Run<'a> {
+#[derive(Clone, Copy)]
+pub struct Run {
     pub psn: Psn,
     pub first: bool,
     pub last: bool,
+    /// The payload of them all.
+    pub length: u32,
     pub packet_length: u32,
-    pub payload: &'a [u8],
 }
 
-impl<'a> Run<'a> {
-    fn of(packet: &Packet, payload: &'a [u8]) -> Self {
+impl Run {
+    pub fn of(packet: &Packet) -> Self {
         Self {
             psn: packet.psn,
             first: packet.first,
             last: packet.last,
+            length: packet.length,
             packet_length: packet.packet_length,
-            payload,
         }
     }
 
-    /// Its single packets. No bytes still make one.
-    fn packets(&self) -> impl Iterator<Item = Self> {
-        let size = self.packet_length.max(1) as usize;
-        let count = self.payload.len().div_ceil(size).max(1);
-        (0..count).zip(0..).map(move |(index, step)| Self {
-            psn: Psn::new(self.psn.get() + step),
+    /// No bytes still make one packet.
+    fn count(self) -> u32 {
+        self.length.div_ceil(self.packet_length.max(1)).max(1)
+    }
+
+    pub fn last_psn(self) -> Psn {
+        self.psn.plus(self.count() - 1)
+    }
+
+    fn packets(self) -> impl Iterator<Item = Self> {
+        let (count, size) = (self.count(), self.packet_length);
+        (0..count).map(move |index| Self {
+            psn: self.psn.plus(index),
             first: self.first && index == 0,
             last: self.last && index + 1 == count,
-            packet_length: self.packet_length,
-            payload: &self.payload[index * size..self.payload.len().min((index + 1) * size)],
+            length: size.min(self.length - index * size),
+            ..self
         })
     }
 
-    fn opcode(&self, [first, middle, last, only]: [u8; 4]) -> u8 {
-        match (self.first, self.last) {
-            (true, false) => first,
-            (false, false) => middle,
-            (false, true) => last,
-            (true, true) => only,
-        }
+    fn opcode(self, family: Family) -> u8 {
+        let place = PLACES
+            .iter()
+            .position(|&one| one == (self.first, self.last));
+        family[place.unwrap_or_default()]
     }
 }
 
 /// The ACK extended transport header. `msn` counts the messages that the responder has finished.
-fn aeth(syndrome: u8, msn: u32) -> Vec<u8> {
+fn aeth(syndrome: u8, msn: u32) -> Extended {
     let [_, a, b, c] = msn.to_be_bytes();
-    vec![syndrome, a, b, c]
+    Extended::from_iter([syndrome, a, b, c])
 }
 
-fn put_address(headers: &mut Vec<u8>, reth: &Reth) {
+fn put_address(headers: &mut Extended, reth: &Reth) {
     headers.extend(reth.address.to_be_bytes());
     headers.extend(reth.rkey.0.to_be_bytes());
 }
 
-fn put_reth(headers: &mut Vec<u8>, reth: &Reth) {
+fn put_reth(headers: &mut Extended, reth: &Reth) {
     put_address(headers, reth);
     headers.extend(reth.length.to_be_bytes());
 }
 
 impl Encoder {
-    /// For the frames of the QP that sends `packet`.
-    pub fn new(header: &NetworkHeader, packet: &Packet, src_qp: QpNum, armed: bool) -> Self {
+    /// `transport` is the type of the QP that sends the requests.
+    pub fn new(
+        header: &NetworkHeader,
+        transport: QpType,
+        (src_qp, dest_qp): (QpNum, QpNum),
+        armed: bool,
+    ) -> Self {
         Self {
             header: *header,
             src_qp,
-            dest_qp: packet.dest_qp,
-            transport: packet.transport,
+            dest_qp,
+            transport,
             armed,
         }
     }
@@ -216,78 +209,86 @@ impl Encoder {
         }
     }
 
-    /// Passes each frame of a request to `emit`.
-    pub fn request(&self, packet: &Packet, payload: &[u8], emit: &mut impl FnMut(&[u8])) {
-        for single in Run::of(packet, payload).packets() {
-            let trailer = if single.last {
-                packet.trailer
-            } else {
-                Trailer::None
-            };
-            let mut headers = match packet.extension {
-                Extension::None => Vec::new(),
+    /// Appends the frames of a request. The last of them may ask for an ACK.
+    pub fn request(
+        &self,
+        (packet, payload): (&Packet, Payload<'_>),
+        wants_ack: bool,
+        frames: &mut Frames,
+    ) -> Result<(), MemoryError> {
+        let (run, mut payload) = (Run::of(packet), payload.reader());
+        let asks_at = wants_ack.then(|| run.last_psn());
+        run.packets().try_for_each(|single| {
+            let mut headers = Extended::new();
+            match packet.extension {
+                Extension::None => {}
                 Extension::Datagram { qkey, src_qp } => {
-                    [qkey, src_qp.0].map(u32::to_be_bytes).concat()
+                    headers.extend([qkey, src_qp.0].into_iter().flat_map(u32::to_be_bytes))
                 }
-                Extension::Xrc { srq } => (srq & 0x00ff_ffff).to_be_bytes().into(),
-            };
-            let opcode = put_operation(&mut headers, packet, &single);
-            // The guest stores immediate data in network order, and a key in its own.
-            match trailer {
-                Trailer::None => {}
-                Trailer::Immediate(data) => headers.extend(data.to_le_bytes()),
-                Trailer::Invalidate(key) => headers.extend(key.0.to_be_bytes()),
+                Extension::Xrc { srq } => headers.extend((srq & MULTICAST_QP_NUM).to_be_bytes()),
             }
-            emit(&self.frame(&Body {
+            let opcode = put_operation(&mut headers, packet, single);
+            // The guest stores immediate data in network order, and a key in its own.
+            match packet.trailer {
+                Trailer::Immediate(data) if single.last => headers.extend(data.to_le_bytes()),
+                Trailer::Invalidate(key) if single.last => headers.extend(key.0.to_be_bytes()),
+                _ => {}
+            }
+            let body = Body {
                 opcode,
                 psn: single.psn,
                 solicited: single.last && packet.solicited && packet.takes_receive(),
-                wants_ack: single.last && self.transport.is_reliable(),
+                wants_ack: asks_at == Some(single.psn),
                 headers,
-                payload: single.payload,
-            }));
-        }
-    }
-
-    /// The frame that answers a request, if one does. `msn` counts the messages before it.
-    pub fn response(&self, packet: &Packet, response: &Response, msn: u32) -> Option<Vec<u8>> {
-        let mut ack = aeth(ACK, msn.wrapping_add(1));
-        let further = packet.length.saturating_sub(1) / packet.packet_length.max(1);
-        let (opcode, further, headers) = match (*response, packet.operation.kind()) {
-            (Response::RnrNak(timer, _), _) => (ACKNOWLEDGE, 0, aeth(RNR_NAK | timer, msn)),
-            (Response::Nak(code, _), _) => (ACKNOWLEDGE, 0, aeth(NAK | code as u8, msn)),
-            (Response::AtomicAck(original), _) => {
-                ack.extend(original.to_be_bytes());
-                (ATOMIC_ACKNOWLEDGE, 0, ack)
-            }
-            (Response::None(_), _) | (Response::Ack, MessageKind::Read) => return None,
-            (Response::Ack, MessageKind::Placement) => (READ_RESPONSE[3], 0, ack),
-            (Response::Ack, _) if packet.last => (ACKNOWLEDGE, further, ack),
-            (Response::Ack, _) => return None,
-        };
-        self.transport.is_reliable().then(|| {
-            self.frame(&Body {
-                opcode,
-                psn: Psn::new(packet.psn.get() + further),
-                headers,
-                ..Body::default()
-            })
+                length: single.length,
+            };
+            self.frame(&body, &mut payload, frames)
         })
     }
 
-    /// Passes each frame of a part of a READ's response to `emit`.
-    pub fn read_response(&self, run: &Run<'_>, msn: u32, emit: &mut impl FnMut(&[u8])) {
-        for single in run.packets() {
-            let acknowledges = single.first || single.last;
-            let headers = acknowledges.then(|| aeth(ACK, msn.wrapping_add(1)));
-            emit(&self.frame(&Body {
+    /// Appends a response without a payload.
+    pub fn answer(&self, psn: Psn, answer: Answer, msn: u32, frames: &mut Frames) {
+        let (opcode, syndrome) = match answer {
+            Answer::Ack => (ACKNOWLEDGE, ACK | NO_CREDITS),
+            Answer::AtomicAck(_) => (ATOMIC_ACKNOWLEDGE, ACK | NO_CREDITS),
+            Answer::ReadResponse => (READ_RESPONSE[3], ACK | NO_CREDITS),
+            Answer::RnrNak(timer) => (ACKNOWLEDGE, RNR_NAK | timer),
+            Answer::SequenceError => (ACKNOWLEDGE, NAK | SEQUENCE_ERROR),
+            Answer::Nak(code) => (ACKNOWLEDGE, NAK | code as u8),
+        };
+        let mut headers = aeth(syndrome, msn);
+        if let Answer::AtomicAck(original) = answer {
+            headers.extend(original.to_be_bytes());
+        }
+        let body = Body {
+            opcode,
+            psn,
+            headers,
+            ..Body::default()
+        };
+        // It reads no guest's memory.
+        let _ = self.frame(&body, &mut Payload::Bytes(&[]).reader(), frames);
+    }
+
+    /// Appends the frames of a part of a READ's response.
+    pub fn read_response(
+        &self,
+        (run, payload): (Run, Payload<'_>),
+        msn: u32,
+        frames: &mut Frames,
+    ) -> Result<(), MemoryError> {
+        let mut payload = payload.reader();
+        run.packets().try_for_each(|single| {
+            let headers = (single.first || single.last).then(|| aeth(ACK | NO_CREDITS, msn));
+            let body = Body {
                 opcode: single.opcode(READ_RESPONSE),
                 psn: single.psn,
                 headers: headers.unwrap_or_default(),
-                payload: single.payload,
+                length: single.length,
                 ..Body::default()
-            }));
-        }
+            };
+            self.frame(&body, &mut payload, frames)
+        })
     }
 
     /// As Linux spreads flows over ports; without a label, the QP numbers stand in for one.
@@ -299,111 +300,101 @@ impl Encoder {
         0xc000 | ((label ^ (label >> 14)) & 0x3fff) as u16
     }
 
-    fn frame(&self, body: &Body<'_>) -> Vec<u8> {
-        let packet = self.transport_packet(body);
-        match self.header.local {
-            Some(local) => self.over_infiniband(local, &packet),
-            None => self.over_ethernet(&packet),
-        }
+    fn frame(
+        &self,
+        body: &Body,
+        payload: &mut Reader<'_>,
+        frames: &mut Frames,
+    ) -> Result<(), MemoryError> {
+        let padded = (body.length as usize).next_multiple_of(4);
+        let length = BTH_BYTES + body.headers.len() + padded + ICRC_BYTES;
+        frames.build(|bytes, start| {
+            let network = match self.header.local {
+                Some(local) => self.put_infiniband_headers(local, length, bytes),
+                None => self.put_ethernet_headers(length, bytes),
+            };
+            let bth = bytes.len();
+            self.put_transport_headers(body, bytes);
+            payload.append(body.length as usize, bytes)?;
+            bytes.resize(bth + length - ICRC_BYTES, 0);
+            let crc = match self.header.is_global() {
+                true => icrc::global(&bytes[network..bth], &self.header.source, &bytes[bth..]),
+                false => icrc::local(&bytes[start..bth], &bytes[bth..]),
+            };
+            bytes.extend(crc.to_le_bytes());
+            if self.header.local.is_some() {
+                bytes.extend(VARIANT_CRC.checksum(&bytes[start..]).to_le_bytes());
+            }
+            Ok(())
+        })
     }
 
-    /// From the base transport header to the padding.
-    fn transport_packet(&self, body: &Body<'_>) -> Vec<u8> {
-        let pad = body.payload.len().wrapping_neg() % 4;
-        let service = match self.transport {
-            QpType::Uc => 0x20,
-            QpType::Ud | QpType::Smi | QpType::Gsi => 0x60,
-            QpType::XrcIni => 0xa0,
-            _ => 0x00,
+    fn put_transport_headers(&self, body: &Body, bytes: &mut Vec<u8>) {
+        let transport = match self.transport {
+            QpType::Smi | QpType::Gsi => QpType::Ud,
+            other => other,
         };
-        let flags = u8::from(body.solicited) << 7 | u8::from(!self.armed) << 6;
-        let parts: [&[u8]; _] = [
-            &[service | body.opcode, flags | [0, 0x10, 0x20, 0x30][pad]],
-            &(self.header.local.map_or(PKEY, |local| local.pkey.0)).to_be_bytes(),
-            &(self.dest_qp.0 & 0x00ff_ffff).to_be_bytes(),
-            &(u32::from(body.wants_ack) << 31 | body.psn.get()).to_be_bytes(),
-            &body.headers,
-            body.payload,
-            &[0; 3][..pad],
-        ];
-        parts.concat()
+        let service = SERVICES.iter().find(|service| service.0 == transport);
+        let bit = |is_set: bool, bit: u8| u8::from(is_set) * bit;
+        let pad = [0, 0x30, 0x20, 0x10][body.length as usize % 4];
+        bytes.extend([
+            service.map_or(0, |service| service.1) | body.opcode,
+            bit(body.solicited, SOLICITED) | bit(!self.armed, MIGRATED) | pad,
+        ]);
+        bytes.extend((self.header.local.map_or(PKEY, |local| local.pkey.0)).to_be_bytes());
+        bytes.extend((self.dest_qp.0 & MULTICAST_QP_NUM).to_be_bytes());
+        bytes.extend(((u32::from(body.wants_ack) * ACK_REQUEST) | body.psn.get()).to_be_bytes());
+        bytes.extend_from_slice(&body.headers);
     }
 
-    fn over_ethernet(&self, packet: &[u8]) -> Vec<u8> {
-        let NetworkHeader {
-            source, address, ..
-        } = &self.header;
-        let (length, ipv4) = (packet.len() + ICRC_BYTES, source.is_ipv4());
-        let mut frame = Vec::with_capacity(length + 2 * GRH_BYTES as usize);
-        frame.extend(address.dmac.iter().chain(&source.mac.0));
+    /// For a packet of `length` bytes. Returns where the GRH or the IP header starts.
+    fn put_ethernet_headers(&self, length: usize, bytes: &mut Vec<u8>) -> usize {
+        let (source, ipv4) = (&self.header.source, self.header.source.is_ipv4());
+        bytes.extend(self.header.dmac().0.into_iter().chain(source.mac.0));
         if let Some(tag) = self.header.vlan_tag() {
-            frame.extend(EtherType::VLAN_TAGGED_FRAME.0.to_be_bytes());
-            frame.extend(tag.to_be_bytes());
+            bytes.extend(EtherType::VLAN_TAGGED_FRAME.0.to_be_bytes());
+            bytes.extend(tag.to_be_bytes());
         }
-        frame.extend(u16::to_be_bytes(match source.protocol {
+        bytes.extend(u16::to_be_bytes(match source.protocol {
             Protocol::V2 if ipv4 => EtherType::IPV4.0,
             Protocol::V2 => EtherType::IPV6.0,
             Protocol::V1 | Protocol::Infiniband => ROCE_V1,
         }));
-
-        let network = frame.len();
-        let (_, header) = grh(&self.header, length);
-        frame.extend(&header[if ipv4 { Ipv4Header::MIN_LEN } else { 0 }..]);
+        let (network, (_, header)) = (bytes.len(), grh(&self.header, length));
+        bytes.extend_from_slice(&header[if ipv4 { Ipv4Header::MIN_LEN } else { 0 }..]);
         if source.protocol == Protocol::V2 {
             let length = u16::try_from(UdpHeader::LEN + length).unwrap_or(0);
             let udp = [self.udp_port(), ROCE_V2_PORT, length, 0];
-            frame.extend(udp.map(u16::to_be_bytes).as_flattened());
+            bytes.extend_from_slice(udp.map(u16::to_be_bytes).as_flattened());
         }
-        let crc = invariant_crc(&invariant_network(&frame[network..], source), packet);
-        frame.extend_from_slice(packet);
-        frame.extend(crc.to_le_bytes());
-        if source.protocol == Protocol::V2 && !ipv4 {
-            // Adapters leave UDP's checksum zero, but over IPv6 dissectors call that an error.
-            fill_checksums(Framing::Ethernet, &mut frame);
-        }
-        frame
+        network
     }
 
-    fn over_infiniband(&self, local: LocalHeader, packet: &[u8]) -> Vec<u8> {
-        let (_, grh) = grh(&self.header, packet.len() + ICRC_BYTES);
+    /// The same on InfiniBand.
+    fn put_infiniband_headers(
+        &self,
+        local: LocalHeader,
+        length: usize,
+        bytes: &mut Vec<u8>,
+    ) -> usize {
+        let (_, grh) = grh(&self.header, length);
         let grh = if local.is_global { &grh[..] } else { &[] };
-        let words = (LRH_BYTES + grh.len() + packet.len() + ICRC_BYTES) / 4;
-        let lane = if self.transport == QpType::Smi {
-            0xf0
-        } else {
-            0
-        };
+        let words = u16::try_from((LRH_BYTES + grh.len() + length) / 4).unwrap_or(0);
+        let lane = 0xf0 * u8::from(self.transport == QpType::Smi);
         let next_header = 2 | u8::from(local.is_global);
-        let mut frame = vec![lane, self.header.address.sl << 4 | next_header];
-        let rest = [
-            local.dlid.0,
-            u16::try_from(words).unwrap_or(0),
-            local.slid.0,
-        ];
-        frame.extend(rest.map(u16::to_be_bytes).as_flattened());
-        // A router replaces the whole LRH, and a switch only its virtual lane.
-        let invariant = match local.is_global {
-            true => invariant_network(grh, &self.header.source),
-            false => [&[0xf0], &frame[1..]].concat(),
-        };
-        frame.extend(
-            [
-                grh,
-                packet,
-                &invariant_crc(&invariant, packet).to_le_bytes(),
-            ]
-            .concat(),
-        );
-        frame.extend(VARIANT_CRC.checksum(&frame).to_le_bytes());
-        frame
+        bytes.extend([lane, self.header.address.sl << 4 | next_header]);
+        let rest = [local.dlid.0, words, local.slid.0];
+        bytes.extend_from_slice(rest.map(u16::to_be_bytes).as_flattened());
+        bytes.extend_from_slice(grh);
+        bytes.len() - grh.len()
     }
 }
 
 /// Appends the operation's headers for one packet of a request, and returns its opcode.
-fn put_operation(headers: &mut Vec<u8>, packet: &Packet, single: &Run<'_>) -> u8 {
+fn put_operation(headers: &mut Extended, packet: &Packet, single: Run) -> u8 {
     let mut put_atomic = |reth, operands: [u64; 2]| {
         put_address(headers, reth);
-        headers.extend(operands.map(u64::to_be_bytes).as_flattened());
+        headers.extend(operands.into_iter().flat_map(u64::to_be_bytes));
     };
     match &packet.operation {
         Operation::Send => single.opcode(match packet.trailer {
@@ -447,32 +438,4 @@ fn put_operation(headers: &mut Vec<u8>, packet: &Packet, single: &Run<'_>) -> u8
             FLUSH
         }
     }
-}
-
-/// The headers from the GRH or IP's to the base transport header, as the invariant CRC takes them. What
-/// a router may change counts as ones, and so does a local route header, even on Ethernet.
-fn invariant_network(headers: &[u8], source: &GidEntry) -> Vec<u8> {
-    let mut headers = headers.to_vec();
-    let variant: &[usize] = if source.is_ipv4() {
-        // The type of service, the time to live and the checksum.
-        &[1, 8, 10, 11]
-    } else {
-        // The traffic class, the flow label and the hop limit.
-        headers[0] |= 0x0f;
-        &[1, 2, 3, 7]
-    };
-    variant.iter().for_each(|&index| headers[index] = 0xff);
-    if let (Protocol::V2, Some(checksum)) = (source.protocol, headers.last_chunk_mut::<2>()) {
-        checksum.fill(0xff);
-    }
-    [&[0xff; LRH_BYTES], &headers[..]].concat()
-}
-
-/// The congestion bits of the base transport header count as ones too.
-fn invariant_crc(headers: &[u8], packet: &[u8]) -> u32 {
-    let mut crc = crc32fast::Hasher::new();
-    for part in [headers, &packet[..4], &[0xff], &packet[5..]] {
-        crc.update(part);
-    }
-    crc.finalize()
 }

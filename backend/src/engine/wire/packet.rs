@@ -1,10 +1,11 @@
 //! What travels from a requester to a responder and back: the fields of the specification's headers.
 
-use vrdma_abi::{Address, AtomicOperands, InfinibandPath, QpType, WcStatus};
+use etherparse::{Ethernet2Header, Ipv4Header, Ipv6Header, SingleVlanHeader, UdpHeader};
+use vrdma_abi::{Address, AtomicOperands, InfinibandPath, QpType, WcStatus, WrOpcode};
 use vrdma_control::LinkLayer;
 
 use crate::engine::types::{
-    Cause, Gid, GidEntry, Lid, MemoryKey, MessageKind, Mtu, Pkey, Psn, QpNum,
+    Cause, Gid, GidEntry, Lid, Mac, MemoryKey, MessageKind, Mtu, Pkey, Protocol, Psn, QpNum,
 };
 
 /// The part of an address vector that only an InfiniBand port has.
@@ -49,6 +50,36 @@ impl NetworkHeader {
     #[inline]
     pub fn dgid(&self) -> Gid {
         Gid(self.address.dgid)
+    }
+
+    /// The destination's MAC address. A group's follows from its GID.
+    pub fn dmac(&self) -> Mac {
+        let [.., a, b, c, d] = self.address.dgid;
+        Mac(match self.dgid() {
+            gid if !gid.is_multicast() => self.address.dmac,
+            gid if gid.ipv4().is_some() => [0x01, 0x00, 0x5e, b & 0x7f, c, d],
+            _ => [0x33, 0x33, a, b, c, d],
+        })
+    }
+
+    /// Whether an Ethernet frame can carry both GIDs. No IP header has one of each version.
+    #[inline]
+    pub fn fits_frame(&self) -> bool {
+        match self.source.protocol {
+            Protocol::Infiniband => false,
+            Protocol::V1 => true,
+            Protocol::V2 => self.source.is_ipv4() == self.dgid().ipv4().is_some(),
+        }
+    }
+
+    /// Where the base transport header starts in an Ethernet frame.
+    pub fn frame_bytes(&self) -> usize {
+        let network = match self.source.protocol {
+            Protocol::V2 if self.source.is_ipv4() => Ipv4Header::MIN_LEN + UdpHeader::LEN,
+            Protocol::V2 => Ipv6Header::LEN + UdpHeader::LEN,
+            Protocol::V1 | Protocol::Infiniband => Ipv6Header::LEN,
+        };
+        Ethernet2Header::LEN + self.source.vlan.map_or(0, |_| SingleVlanHeader::LEN) + network
     }
 
     /// The VLAN ID, with the service level as its priority.
@@ -147,6 +178,28 @@ impl Packet {
     pub fn takes_receive(&self) -> bool {
         matches!(self.operation, Operation::Send) || self.trailer != Trailer::None
     }
+
+    /// How many bytes it asks for, if it is a READ.
+    pub fn read_length(&self) -> u32 {
+        match self.operation {
+            Operation::Read(range) => range.length,
+            _ => 0,
+        }
+    }
+
+    /// That of the work request, as far as the packet tells.
+    pub fn opcode(&self) -> WrOpcode {
+        match self.operation {
+            Operation::Send => WrOpcode::Send,
+            Operation::Write(_) if self.takes_receive() => WrOpcode::RdmaWriteWithImm,
+            Operation::Write(_) => WrOpcode::RdmaWrite,
+            Operation::Read(_) => WrOpcode::RdmaRead,
+            Operation::CompareSwap(..) => WrOpcode::AtomicCmpAndSwp,
+            Operation::FetchAdd(..) => WrOpcode::AtomicFetchAndAdd,
+            Operation::AtomicWrite(_) => WrOpcode::AtomicWrite,
+            Operation::Flush { .. } => WrOpcode::Flush,
+        }
+    }
 }
 
 /// Checks a run of packets as its receiver does: all but the last of a message must be full.
@@ -164,7 +217,8 @@ pub fn check_path_mtu(
 }
 
 /// Why a responder refuses a request for good, numbered as in the AETH.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u8)]
 pub enum NakCode {
     InvalidRequest = 1,
     RemoteAccess = 2,
@@ -212,4 +266,44 @@ pub enum Response {
     Nak(NakCode, Cause),
     /// The request or its response was dropped.
     None(Cause),
+}
+
+impl Response {
+    /// The packet that carries it, for a request of this kind. A READ's response is more than that.
+    pub fn answer(self, kind: MessageKind) -> Option<Answer> {
+        Some(match (self, kind) {
+            (Self::None(_), _) | (Self::Ack, MessageKind::Read) => return None,
+            (Self::Ack, MessageKind::Placement) => Answer::ReadResponse,
+            (Self::Ack, _) => Answer::Ack,
+            (Self::AtomicAck(original), _) => Answer::AtomicAck(original),
+            (Self::RnrNak(timer, _), _) => Answer::RnrNak(timer),
+            (Self::Nak(code, _), _) => Answer::Nak(code),
+        })
+    }
+}
+
+/// What a response packet says of its PSN. Each also acknowledges the PSNs before that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Ack,
+    /// With the word's original value.
+    AtomicAck(u64),
+    /// An empty one also answers a FLUSH and an ATOMIC WRITE.
+    ReadResponse,
+    /// With the encoded time to wait.
+    RnrNak(u8),
+    /// The responder expects this PSN, and has got a later one.
+    SequenceError,
+    Nak(NakCode),
+}
+
+/// The transport headers of a response packet.
+#[derive(Clone, Copy)]
+pub struct ResponsePacket {
+    /// The type of the QP that it is for.
+    pub transport: QpType,
+    pub dest_qp: QpNum,
+    pub psn: Psn,
+    pub migrated: bool,
+    pub answer: Answer,
 }

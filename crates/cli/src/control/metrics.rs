@@ -118,6 +118,31 @@ fn metrics(status: &Status) -> Result<Registry> {
             }
         }
     }
+    let frames = counter(
+        "uplink_frames",
+        "Frames that crossed.",
+        &["uplink", "direction"],
+    )?;
+    let bytes = counter("uplink_bytes", "Their bytes.", &["uplink", "direction"])?;
+    let dropped = counter(
+        "uplink_dropped",
+        "Frames that were dropped.",
+        &["uplink", "cause"],
+    )?;
+    for uplink in &status.uplinks {
+        let name = uplink.name.as_str();
+        for (family, values) in [
+            (&frames, [uplink.rx_frames, uplink.tx_frames]),
+            (&bytes, [uplink.rx_bytes, uplink.tx_bytes]),
+        ] {
+            for (direction, value) in ["rx", "tx"].into_iter().zip(values) {
+                family.with_label_values(&[name, direction]).inc_by(value);
+            }
+        }
+        for (cause, &count) in &uplink.dropped {
+            dropped.with_label_values(&[name, cause]).inc_by(count);
+        }
+    }
     let matched = counter("fault_matched", "What a rule has selected.", RULE)?;
     let fired = counter("fault_fired", "What a rule has acted on.", RULE)?;
     for fault in &status.faults {

@@ -1,6 +1,6 @@
 //! `vrdma status`, for people.
 
-use vrdma_control::{Departure, Guest, InfinibandPort, Port, Qp, Queue, Status, printable};
+use vrdma_control::{Departure, Guest, InfinibandPort, Port, Qp, Queue, Status, Uplink, printable};
 
 use super::table::{cell, table};
 
@@ -17,6 +17,7 @@ pub fn render(status: &Status) -> String {
         )
     });
     parts.extend(departed);
+    parts.extend(status.uplinks.iter().map(uplink));
     let mut in_force: Vec<_> = status.faults.iter().map(|f| format!("{f}\n")).collect();
     in_force.extend(
         status
@@ -30,6 +31,26 @@ pub fn render(status: &Status) -> String {
         parts.push(in_force.concat());
     }
     parts.join("\n")
+}
+
+fn uplink(uplink: &Uplink) -> String {
+    let (name, fabric) = (printable(&uplink.name), printable(&uplink.fabric));
+    let heard = (uplink.last_heard).map_or("never heard".into(), |age| {
+        format!("last heard {age:.1} s ago")
+    });
+    let Uplink {
+        peers,
+        rx_frames,
+        tx_frames,
+        ..
+    } = uplink;
+    let dropped = uplink.dropped.iter().filter(|cause| *cause.1 > 0);
+    let dropped = dropped.map(|(cause, count)| format!(", dropped {count} ({cause})"));
+    format!(
+        "uplink {name}: fabric {fabric}, peers {peers}, {heard}\n  \
+         frames in {rx_frames}, out {tx_frames}{}\n",
+        dropped.collect::<String>()
+    )
 }
 
 fn guest(guest: &Guest) -> String {

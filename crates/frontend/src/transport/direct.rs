@@ -23,6 +23,8 @@ pub struct Testbed {
     pub engine: Engine,
     /// Its clock.
     pub clock: Arc<ManualClock>,
+    /// Whether the guests that are added from now on send packets to each other.
+    pub wire: bool,
     guests: AtomicU16,
 }
 
@@ -32,6 +34,7 @@ impl Default for Testbed {
         Self {
             engine: Engine::manual(Arc::clone(&clock)),
             clock,
+            wire: std::env::var_os("WIRE").is_some(),
             guests: AtomicU16::new(0),
         }
     }
@@ -79,6 +82,7 @@ impl Testbed {
             max_events: DEFAULT_MAX_EVENTS,
             capabilities: ALL_CAPABILITIES,
             profile: Profile::Strict,
+            wire: self.wire,
         }
     }
 

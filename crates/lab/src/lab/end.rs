@@ -11,6 +11,7 @@ use crate::artifacts::Artifacts;
 use crate::clock::wait_until;
 use crate::error::{Context, Error, Result};
 use crate::findings::Findings;
+use crate::info::GuestInfo;
 use crate::logs::say;
 use crate::process::Service;
 use crate::registry::{INFO_FILE, KERNEL_FAULTS_FILE, WHY_FILE};
@@ -73,8 +74,8 @@ impl Lab {
 
     /// Runs one more command in each guest, since the agent sends the kernel's news with its end.
     fn check_guests(&mut self, ending: Ending, findings: &mut Findings) {
-        let has_rxe = self.info.daemon.is_none();
-        let command = ["sh", "-c", if has_rxe { RXE_COUNTERS } else { ":" }].map(Into::into);
+        let is_rxe = |guest: &GuestInfo| guest.vhost_socket.is_none();
+        let has_rxe = self.info.guests.iter().any(is_rxe);
         let guests = self
             .info
             .guests
@@ -83,6 +84,8 @@ impl Lab {
             .enumerate()
             .filter(|(rank, _)| !self.killed.contains(rank))
             .map(|(_, (guest, relay))| {
+                let script = if is_rxe(guest) { RXE_COUNTERS } else { ":" };
+                let command = ["sh", "-c", script].map(Into::into);
                 // Only a run that may still pass waits for a guest that is rebooting.
                 let remote = match relay.is_ready() || ending == Ending::RunPassed {
                     true => Remote::start(&self.dir, &guest.name, &command, false),
@@ -147,7 +150,9 @@ impl Lab {
                 false => say!("lab: fault {fault}"),
             }
         }
-        findings.traffic = Some(Traffic::of_daemon(&status));
+        // Soft-RoCE guests may have talked only to each other.
+        let (own, theirs) = (Traffic::of_daemon(&status), findings.traffic.take());
+        findings.traffic = theirs.filter(|_| own.is_empty()).or(Some(own));
         Some(why)
     }
 

@@ -55,7 +55,7 @@ impl Lab {
             .as_deref()
             .map(Artifacts::prepare)
             .transpose()?;
-        let has_daemon = plan.options.device == Device::Vrdma;
+        let has_daemon = plan.options.has(Device::Vrdma);
         let control = has_daemon
             .then(|| Control::new(&dir, &plan.options))
             .transpose()?;
@@ -99,11 +99,10 @@ impl Lab {
     pub fn restart_daemon(&mut self, plan: &Plan) -> Result<()> {
         self.reap()?;
         self.daemon.as_mut().ok_or(Error::NoDaemon)?.kill();
-        for socket in self
-            .info
-            .guests
-            .iter()
-            .flat_map(|guest| &guest.vhost_socket)
+        for socket in plan
+            .vhost_sockets(&self.dir)
+            .into_iter()
+            .chain(plan.cable(&self.dir))
         {
             let _ = fs::remove_file(socket);
         }
@@ -125,7 +124,7 @@ impl Lab {
         self.relays[rank].finish_following();
 
         let guest = &mut self.info.guests[rank];
-        let number = rank.try_into().unwrap_or(u8::MAX);
+        let number = plan.options.ranks().nth(rank).unwrap_or(u8::MAX);
         guest.command_line = qemu::command_line(plan, &self.dir, number, Start::Boot);
         guest.command_line.extend_from_slice(extra);
         self.qemus[rank] = Service::start_confined(&guest.command_line, &guest.qemu_log, None)?;
@@ -142,8 +141,8 @@ impl Lab {
         self.reap()
     }
 
-    pub fn was_killed(&self, rank: u8) -> bool {
-        self.killed.contains(&rank.into())
+    pub fn was_killed(&self, name: &str) -> bool {
+        (self.info.rank_of(name)).is_ok_and(|rank| self.killed.contains(&rank))
     }
 
     pub fn set_paused(&mut self, name: &str, paused: bool) -> Result<()> {

@@ -30,8 +30,11 @@ impl Lab {
             control_socket: self.dir.control_socket(),
             log,
         });
-        for guest in plan.guest_names() {
-            let socket = self.dir.guest_file(&guest, GuestFile::Vhost);
+        for socket in plan
+            .vhost_sockets(&self.dir)
+            .into_iter()
+            .chain(plan.cable(&self.dir))
+        {
             self.await_start(None, || socket.exists().then_some(()))?;
         }
         // A killed daemon has left this socket's file, so only a connection shows the new one.
@@ -48,7 +51,7 @@ impl Lab {
             Some(store) => self.find_snapshot(plan, store)?,
             None => None,
         };
-        for rank in 0..plan.options.guests {
+        for rank in plan.options.ranks() {
             let restored = snapshot.as_ref().map(|it| self.restore(plan, rank, it));
             let restored = self.or_boot("restore", restored.transpose())?.flatten();
             if restored.is_none() && snapshot.take().is_some() {
@@ -134,7 +137,7 @@ impl Lab {
         let name = guest_name(rank);
         let dir = self.dir.clone();
         let file = |file| dir.guest_file(&name, file);
-        if plan.options.device == Device::Rxe && rank > 0 {
+        if self.daemon.is_none() && !self.qemus.is_empty() {
             self.await_start(Some(0), || file(GuestFile::Cable).exists().then_some(()))?;
         }
         let is_restored = restored.is_some();
@@ -155,7 +158,8 @@ impl Lab {
             ended: None,
             paused: false,
             command_line,
-            vhost_socket: self.daemon.is_some().then(|| file(GuestFile::Vhost)),
+            vhost_socket: (plan.options.device_of(rank) == Device::Vrdma)
+                .then(|| file(GuestFile::Vhost)),
             qmp_socket: file(GuestFile::Qmp),
             console_log: file(GuestFile::Console),
             qemu_log: file(GuestFile::QemuLog),
@@ -166,7 +170,7 @@ impl Lab {
         let variables = plan.variables(rank);
         self.relays
             .push(Relay::start(&dir, (&name, variables), faults, calls)?);
-        self.follow(rank.into(), is_restored)
+        self.follow(self.qemus.len() - 1, is_restored)
     }
 
     /// Connects a guest's relay to the QEMU that was just started.

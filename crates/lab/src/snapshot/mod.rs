@@ -33,7 +33,7 @@ pub fn suits(plan: &Plan) -> bool {
     let is_plain = options.qemu_arg.is_empty() && options.devices == 1;
     // Under the one KVM that was at hand, an emulated one, restored guests crashed now and then.
     let is_emulated = plan.accel == Accel::Tcg;
-    is_plain && is_emulated && options.device == Device::Vrdma && !options.no_snapshot
+    is_plain && is_emulated && !options.has(Device::Rxe) && !options.no_snapshot
 }
 
 /// A QEMU that is being saved or restored.
@@ -48,7 +48,7 @@ pub struct Machine<'a> {
 pub fn make(plan: &Plan, dir: &LabDir, requests: &Requests) -> Result<Snapshot> {
     let guest = &guest_name(0);
     let memory = file::blank_memory(plan.options.memory).context("the guest's memory")?;
-    let words = qemu::command_line(plan, dir, 0, Start::ToSave);
+    let words = qemu::command_line(plan, dir, plan.options.first_rank, Start::ToSave);
     let log = dir.guest_file(guest, GuestFile::QemuLog);
     let qemu = &mut Service::start_confined(&words, &log, Some(&memory))?;
     let state = Machine {

@@ -1,6 +1,7 @@
 //! What each guest of a `lab run` is to run.
 
 use std::ffi::OsString;
+use std::ops::Range;
 
 use clap::{ArgAction, Args};
 
@@ -25,10 +26,10 @@ pub struct Jobs {
 
 impl Jobs {
     /// By rank. A guest without a command is just there for the others.
-    pub fn commands(&self, guests: u8) -> Result<Vec<Option<Vec<OsString>>>> {
+    pub fn commands(&self, ranks: Range<u8>) -> Result<Vec<Option<Vec<OsString>>>> {
         let for_all = self.on.is_empty().then(|| self.command.clone());
-        let mut commands = vec![for_all; guests.into()];
-        let names: Vec<_> = (0..guests).map(guest_name).collect();
+        let mut commands = vec![for_all; ranks.len()];
+        let names: Vec<_> = ranks.map(guest_name).collect();
         for [guest, script] in self.on.as_chunks().0 {
             let guest = guest.to_string_lossy().into_owned();
             let Some(rank) = names.iter().position(|name| *name == guest) else {

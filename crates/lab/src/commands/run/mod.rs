@@ -62,7 +62,8 @@ enum Event {
 
 impl Run {
     pub(super) fn run(self) -> Result<u8> {
-        let commands = self.jobs.commands(self.options.guests)?;
+        self.options.check_guests()?;
+        let commands = self.jobs.commands(self.options.ranks())?;
         let plan = Plan::new(self.options.clone(), &format!("run-{}", process::id()))?;
         let mut lab = Lab::start(&plan)?;
         let events = self.start_commands(&lab, &commands)?;
@@ -102,14 +103,14 @@ impl Run {
         // The cache is on a disk, which /tmp and the runtime folder often are not.
         let folder = Cache::open()?.folder;
         let file = tempfile::tempfile_in(&folder).context(folder.display())?;
-        let inputs = input::copies(source, file, self.options.guests.into());
+        let inputs = input::copies(source, file, commands.len());
         let launch = Launch {
             in_container: self.options.container.is_some(),
             folder: None,
             variables: self.environment.variables(),
         };
         let (sender, events) = mpsc::channel();
-        for (rank, (command, input)) in (0..).zip(commands.iter().zip(inputs)) {
+        for (rank, (command, input)) in self.options.ranks().zip(commands.iter().zip(inputs)) {
             let guest = guest_name(rank);
             let Some(command) = command else {
                 lab.calls.lose(&guest, "was given no command");
@@ -132,7 +133,7 @@ impl Run {
         events: &Receiver<Event>,
         mut survivors: usize,
     ) -> Result<u8> {
-        let mut progress = Progress::new(self.options.guests, self.timeout, self.keep_going);
+        let mut progress = Progress::new(self.options.ranks(), self.timeout, self.keep_going);
         let mut stopwatch = Stopwatch::start();
         let mut faults_named = 0;
         loop {
@@ -151,7 +152,7 @@ impl Run {
                     }
                 }
                 Ok(Event::OutputEnded { rank }) => progress.output_ended(rank),
-                Ok(Event::Broken { rank, .. }) if lab.was_killed(rank) => {
+                Ok(Event::Broken { rank, .. }) if lab.was_killed(&guest_name(rank)) => {
                     say!(
                         "lab: {} was killed, and its command with it",
                         guest_name(rank)

@@ -1,6 +1,7 @@
 //! Decides when a run is over, and with what status. It does no I/O and reads no clock.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -28,12 +29,12 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(guests: u8, timeout: Option<Duration>, keep_going: bool) -> Self {
+    pub fn new(ranks: Range<u8>, timeout: Option<Duration>, keep_going: bool) -> Self {
         Self {
             timeout,
             keep_going,
-            running: (0..guests).collect(),
-            open: (0..guests).collect(),
+            running: ranks.clone().collect(),
+            open: ranks.collect(),
             first_failure: None,
         }
     }
@@ -113,7 +114,7 @@ mod tests {
 
     #[test]
     fn the_first_failure_is_named_and_ends_the_run_after_the_grace() {
-        let mut progress = Progress::new(3, Some(seconds(600)), false);
+        let mut progress = Progress::new(0..3, Some(seconds(600)), false);
         let news = end(&mut progress, 1, 3, 5).unwrap();
         assert_eq!(news, "g1 failed with status 3; the others have 10 s to end");
         assert_eq!(
@@ -129,14 +130,14 @@ mod tests {
 
     #[test]
     fn a_time_out_within_the_grace_does_not_hide_the_failure() {
-        let mut progress = Progress::new(2, Some(seconds(6)), false);
+        let mut progress = Progress::new(0..2, Some(seconds(6)), false);
         end(&mut progress, 1, 3, 5);
         assert_eq!(status(&progress, 7), Some(3));
     }
 
     #[test]
     fn keep_going_waits_for_the_others_or_for_the_time_out() {
-        let mut progress = Progress::new(2, Some(seconds(600)), true);
+        let mut progress = Progress::new(0..2, Some(seconds(600)), true);
         assert_eq!(
             end(&mut progress, 1, 3, 5).unwrap(),
             "g1 failed with status 3"
@@ -151,14 +152,14 @@ mod tests {
 
     #[test]
     fn a_guest_that_passes_hurries_nobody() {
-        let mut progress = Progress::new(2, None, false);
+        let mut progress = Progress::new(0..2, None, false);
         assert_eq!(end(&mut progress, 0, 0, 1), None);
         assert_eq!(status(&progress, 100_000), None);
     }
 
     #[test]
     fn the_wait_for_the_last_output_is_no_time_out_unless_it_never_ends() {
-        let mut progress = Progress::new(1, Some(seconds(20)), false);
+        let mut progress = Progress::new(0..1, Some(seconds(20)), false);
         progress.exited(0, 0, seconds(19));
         assert_eq!(
             [24, 31].map(|time| status(&progress, time)),
