@@ -1,7 +1,7 @@
 # `make demo` and `make test` install the Debian packages that they need, with sudo when not root.
 
 DEMO_PACKAGES := debian-archive-keyring e2fsprogs gcc libc6-dev mmdebstrap qemu-system-x86 uidmap
-TEST_PACKAGES := $(DEMO_PACKAGES) bzip2 xz-utils zstd
+TEST_PACKAGES := $(DEMO_PACKAGES) bzip2 iproute2 xz-utils zstd
 TEST_PACKAGES += ovmf python3-scapy python3-venv shellcheck strace tshark
 # On Debian 12 it is a part of QEMU.
 TEST_PACKAGES += $(if $(shell grep -s bookworm /etc/os-release),,virtiofsd)
@@ -90,6 +90,7 @@ $(VENV)/installed: tests/requirements.txt ci/pytest-vrdma/pyproject.toml | test-
 .PHONY: bench
 bench: test-packages build $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --requirement tests/bench/requirements.txt
+	packaging/install-packages.sh iperf3
 	$(VENV)/bin/python tests/bench/measure.py --json target/bench.json
 	$(VENV)/bin/python tests/bench/plot.py target/bench.json docs/performance.png
 

@@ -12,6 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "guest/support"))
 from pytest_vrdma import LAB_TIMEOUT, vrdma  # noqa: E402
 
 import perftest  # noqa: E402
+import wire  # noqa: E402
 from harness import build, start_lab  # noqa: E402
 from perftest import MIB  # noqa: E402
 
@@ -101,7 +102,7 @@ def host_by_size(host):
     return [{size: row[part] for size, row in rows.items()} for part in ("value", "baseline")]
 
 
-def judge(host, guests, start):
+def judge(host, guests, start, uplink):
     """The targets for guests: each with its figure, its baseline and their ratio."""
 
     def row(name, unit, value, against, baseline, scale=1.0, **target):
@@ -120,6 +121,10 @@ def judge(host, guests, start):
         name = ", ".join(filter(None, [program, LABELS[size], KINDS[kind], LOADS[load]]))
         ours, theirs = (figure(device, program, size, kind, load) for device in ("vrdma", peer))
         return row(name, unit, ours, PEERS[peer], theirs, scale, **target)
+
+    def over_vxlan(case, name, **target):
+        ours, theirs = map(spread, uplink[case])
+        return row(f"1 MiB WRITEs over VXLAN{name}", "MiB/s", ours, "iperf3", theirs, **target)
 
     memcpy = {key: rate * KIB for key, rate in host_by_size(host)[1][MIB].items()}
     small, large = (figure("vrdma", "ib_write_bw", size) for size in (8, MIB))
@@ -165,6 +170,9 @@ def judge(host, guests, start):
         row("stock provider, 1 MiB", "MiB/s", stock_large, "ours", large, at_least=0.9),
         row("stock provider, 8 B", "k/s", stock_small, "Soft-RoCE", rxe_small, 1e-3, at_least=30),
         row("lab run -- true", "s", start["snapshot"], "a full boot", start["boot"], at_most=0.35),
+        over_vxlan("jumbo", "", at_least=0.5),
+        over_vxlan("lossy", ", 1 % of packets lost"),
+        over_vxlan("fragmented", ", MTU 1500"),
     ]
 
 
@@ -180,7 +188,7 @@ def main():
 
     host = json.loads(vrdma("bench", "--json", timeout=LAB_TIMEOUT).stdout)
     guests = measure_guests(options.runs)
-    targets = judge(host, guests, measure_start(options.runs))
+    targets = judge(host, guests, measure_start(options.runs), wire.measure(options.runs))
     document = {"format": 2, "host": host, "guests": guests, "targets": targets}
     options.json.write_text(json.dumps(document, indent=1) + "\n")
 

@@ -9,9 +9,9 @@ from pytest_vrdma import wait_until
 
 import manual
 from harness import CHECKOUT, build
+from storage import SIZE, assert_verified, fio
 
 MIB = 1 << 20
-SIZE = 16 * MIB
 
 
 @contextlib.contextmanager
@@ -36,21 +36,6 @@ def over_rdma(lab, size):
     for way in "tx", "rx":
         assert after[f"{way}_bytes"] - before[f"{way}_bytes"] >= size
         assert after[f"{way}_frame_bytes"] - before[f"{way}_frame_bytes"] < size / 100
-
-
-def fio(path, *options):
-    """Writes blocks of many sizes in random order, then reads and verifies them."""
-    return (
-        f"fio --name=verify --filename={path} --size={SIZE} --rw=randwrite --bsrange=4k-512k"
-        " --ioengine=libaio --direct=1 --iodepth=8 --verify=crc32c --verify_fatal=1"
-        f" --verify_state_save=0 --output-format=json {' '.join(options)}"
-    )
-
-
-def assert_verified(result, size):
-    job = json.loads(result.stdout)["jobs"][0]
-    assert job["error"] == 0
-    assert job["write"]["io_bytes"] == job["read"]["io_bytes"] == size
 
 
 def verify(lab, path):

@@ -36,7 +36,20 @@ def chaos(request, solo):
 @pytest.mark.usefixtures("huge_pages", "chaos")
 @pytest.mark.parametrize("provider", ["own", "stock"])
 def test_the_suite_has_no_failure_and_no_new_skip(solo, provider):
-    results = run_suite(solo, RUNNER if provider == "own" else with_stock(RUNNER))
+    check_suite(solo, provider)
+
+
+def test_the_suite_passes_the_same_tests_as_packets(start_lab):
+    with start_lab(guests=1, ports=2, cpus=2, wire=True) as lab:
+        lab.run("g0", "echo 8 >/proc/sys/vm/nr_hugepages")
+        # It never fires, and counts the packets.
+        with lab.fault("packet=any,nth=999999999,action=drop", must_fire=False):
+            check_suite(lab, "own")
+            assert lab.status()["faults"][0]["matched"] > 10_000
+
+
+def check_suite(lab, provider):
+    results = run_suite(lab, RUNNER if provider == "own" else with_stock(RUNNER))
     expected = names_in("rdma_core_passes.txt")
     if provider == "stock":
         expected -= names_in("rdma_core_needs_ours.txt")

@@ -8,11 +8,13 @@
 //! | `stream` | a pipelined run of requests, which most cases time |
 //! | `baseline` | what the machine can do without vrdma |
 //! | `copy`, `small`, `crowd`, `workers`, `hooks`, `infiniband`, `cost` | the cases |
+//! | `between` | WRITEs through an uplink |
 //! | `report` | medians, targets and output |
 
 #![forbid(unsafe_code)]
 
 mod baseline;
+mod between;
 mod copy;
 mod cost;
 mod crowd;
@@ -25,6 +27,7 @@ mod stream;
 mod workers;
 
 use std::io;
+use std::path::PathBuf;
 
 use clap::ValueEnum;
 
@@ -89,10 +92,17 @@ pub struct Args {
     /// Run only this group of cases (repeatable)
     #[arg(long, value_name = "GROUP")]
     only: Vec<Group>,
+    /// Only time 1 MiB WRITEs between guests on these sockets of two running daemons
+    #[arg(long, value_names = ["FROM", "TO"], num_args = 2, conflicts_with_all = ["json", "runs", "only"])]
+    between: Vec<PathBuf>,
 }
 
 /// Runs the benchmark. A missed target is reported, and is no error.
 pub fn run(args: &Args) -> Result<()> {
+    if let [from, to] = &args.between[..] {
+        println!("{:.1} MiB/s", between::rate(from, to)?);
+        return Ok(());
+    }
     let cores = rig::Cores::claim()?;
     let mut report = Report::new(args.runs.into(), !args.json);
     for group in Group::value_variants() {

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0 OR BSD-3-Clause
 /*
  * Moves messages of 0 bytes to 64 MiB between two processes, unaligned and over uneven lists,
- * and checks every byte and the guard bytes around every piece of the target.
+ * and checks every byte and the guard bytes around every piece of the target. Then it checks atomics.
  *
- *   integrity SEED [SERVER]
+ *   [MAX_MESSAGE=BYTES] [SMALL_ROUNDS=N] integrity SEED [SERVER]
  *
  * Both sides derive the same transfers from the seed, and fill the same pattern once: messages are
  * cut from it at random offsets. The TCP connection carries addresses and turns, never data.
@@ -23,6 +23,7 @@
 #define GUARD		0xa5
 #define AREA_BYTES	(MAX_MESSAGE + (1U << 20))
 #define SMALL_ROUNDS	60
+#define ATOMICS		150
 
 struct pieces {
 	unsigned int count;
@@ -47,6 +48,14 @@ static int control;
 static uint32_t below(uint32_t bound)
 {
 	return random() % bound;
+}
+
+/* The variable can lower it, for a slow peer. */
+static uint32_t limit(const char *variable, uint32_t most)
+{
+	const char *text = getenv(variable);
+
+	return text && strtoul(text, NULL, 0) < most ? strtoul(text, NULL, 0) : most;
 }
 
 static int open_control(const char *server)
@@ -222,12 +231,46 @@ static void transfer(enum ibv_wr_opcode opcode, uint32_t length)
 		verify(&from, &to);
 }
 
+/* Each fetches what the one before has left, so one that is lost or done twice shows. */
+static void check_atomics(void)
+{
+	uint64_t *word = target->addr, expected = 0x0123456789abcdef;
+	struct ibv_sge sge = { (uintptr_t)word, sizeof(*word), target->lkey };
+
+	*word = expected;
+	meet();
+	for (int i = 0; i < ATOMICS; i++) {
+		bool adds = i % 3 == 0, matches = i % 3 == 1;
+		uint64_t operand = (uint64_t)random() << 32 | random();
+
+		if (is_client) {
+			end_run(&end, (struct ibv_send_wr){
+				.sg_list = &sge,
+				.num_sge = 1,
+				.opcode = adds ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP,
+				.send_flags = IBV_SEND_SIGNALED,
+				.wr.atomic = {
+					.remote_addr = peer.target,
+					.compare_add = matches ? expected : operand,
+					.swap = operand,
+					.rkey = peer.target_key,
+				},
+			}, IBV_WC_SUCCESS);
+			CHECK_EQ(*word, expected);
+		}
+		expected = adds ? expected + operand : matches ? operand : expected;
+	}
+	meet();
+	CHECK(is_client || *word == expected);
+}
+
 int main(int argc, char **argv)
 {
 	static const enum ibv_wr_opcode opcodes[] = {
 		IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE_WITH_IMM,
 	};
-	static const uint32_t edges[] = { 0, 1, 4095, 4096, 4097, MAX_MESSAGE };
+	const uint32_t longest = limit("MAX_MESSAGE", MAX_MESSAGE);
+	const uint32_t edges[] = { 0, 1, 4095, 4096, 4097, longest };
 	uint64_t *words;
 
 	CHECK(argc == 2 || argc == 3);
@@ -237,7 +280,7 @@ int main(int argc, char **argv)
 
 	end = end_create((struct end_options){ .sges = MAX_PIECES });
 	pattern = map_area(IBV_ACCESS_REMOTE_READ);
-	target = map_area(IBV_ACCESS_REMOTE_WRITE);
+	target = map_area(IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
 	words = pattern->addr;
 	for (uint64_t i = 0; i < AREA_BYTES / sizeof(*words); i++)
 		words[i] = (i + 1) * 0x9e3779b97f4a7c15;
@@ -251,11 +294,11 @@ int main(int argc, char **argv)
 	for (size_t op = 0; op < ARRAY_SIZE(opcodes); op++) {
 		for (size_t i = 0; i < ARRAY_SIZE(edges); i++)
 			transfer(opcodes[op], edges[i]);
-		for (int i = 0; i < SMALL_ROUNDS; i++)
-			transfer(opcodes[op], below(2U << below(21)));
-		transfer(opcodes[op], below(MAX_MESSAGE));
+		for (uint32_t i = 0; i < limit("SMALL_ROUNDS", SMALL_ROUNDS); i++)
+			transfer(opcodes[op], below(2U << below(21)) % longest);
+		transfer(opcodes[op], below(longest));
 	}
-	meet();
+	check_atomics();
 	puts("all data verified");
 	return 0;
 }

@@ -40,6 +40,7 @@ class Cause(IntEnum):
     WRONG_PEER = 33
     OFFLOAD = 41
     PKEY = 49
+    UPLINK_SILENT = 53
 
 
 class Event(IntEnum):
@@ -135,9 +136,11 @@ class Qp:
     def call(self, command, *arguments):
         return self.puppet.call(command, self._index, *arguments)
 
-    def aim(self, peer):
+    def aim(self, peer, hop_limit=None):
         if self.kind != Type.RAW:
             self.call("aim", self.gid.port, self.gid.index, peer.gid.address, peer.number)
+        if hop_limit:
+            self.call("hop_limit", hop_limit)
         if self.kind in (Type.RC, Type.UC):
             self.call("start")
 

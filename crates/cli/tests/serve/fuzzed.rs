@@ -35,3 +35,8 @@ fn damaged_rings_do_no_harm() {
 fn damaged_management_datagrams_do_no_harm() {
     try_many(scenarios::mads);
 }
+
+#[test]
+fn damaged_frames_from_an_uplink_do_no_harm() {
+    try_many(scenarios::frames);
+}

@@ -25,4 +25,5 @@ mod rules;
 mod sandbox;
 mod startup;
 mod traffic;
+mod uplinks;
 mod virtqueues;

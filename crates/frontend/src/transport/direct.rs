@@ -30,17 +30,22 @@ pub struct Testbed {
 
 impl Default for Testbed {
     fn default() -> Self {
-        let clock = Arc::<ManualClock>::default();
-        Self {
-            engine: Engine::manual(Arc::clone(&clock)),
-            clock,
-            wire: std::env::var_os("WIRE").is_some(),
-            guests: AtomicU16::new(0),
-        }
+        Self::numbering_from(0)
     }
 }
 
 impl Testbed {
+    /// One whose first guest has this number.
+    pub fn numbering_from(first: u16) -> Self {
+        let clock = Arc::<ManualClock>::default();
+        Self {
+            engine: Engine::manual(Arc::clone(&clock)),
+            clock,
+            wire: false,
+            guests: AtomicU16::new(first),
+        }
+    }
+
     /// Adds a guest with one port, which is up. Guests are called `g0`, `g1` and so on.
     pub fn guest(&self) -> Result<Guest> {
         self.guest_with(1, |_| ())

@@ -1,5 +1,6 @@
 //! How commands, kicks and events travel between a guest and its device.
 
+mod cable;
 mod direct;
 mod vhost_user;
 mod virtqueue;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use vrdma_abi::Event;
 
+pub use cable::{Cable, Hosts};
 pub use direct::{Direct, Testbed};
 pub use vhost_user::{VhostUser, Vmm};
 pub use virtqueue::{Descriptor, Virtqueue};
