@@ -38,7 +38,7 @@ def routed(request, pair, undo):
         route = f"{form.format(3 - own, 0)}/{length} via {form.format(own, 9)}"
         undo(guest, f"ip route delete {route}; ip address delete {address}")
         pair.run(guest, f"ip address add {address} {nodad} && ip route add {route}")
-    return form.format(2, 1), gids
+    return form.format(2, 1), gids, f"{form.format(2, 0)}/{length} via {form.format(1, 9)}"
 
 
 def test_rdma_cm_connects_through_a_router(pair, routed):
@@ -50,10 +50,8 @@ def test_rdma_cm_connects_through_a_router(pair, routed):
 
 def test_a_packet_dies_at_the_router_when_its_hop_limit_runs_out(pair, routed, g0, g1):
     def connection(hop_limit):
-        a, b = (each.qp(Type.RC, each.gid(network=routed[1])) for each in (g0, g1))
-        b.aim(a)
-        a.aim(b, hop_limit)
-        return a, b
+        pair.run("g0", f"ip route replace {routed[2]} hoplimit {hop_limit}")
+        return connect(*(each.qp(Type.RC, each.gid(network=routed[1])) for each in (g0, g1)))
 
     check_both_ways(*connection(2))
     a, b = connection(1)

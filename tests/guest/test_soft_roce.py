@@ -138,3 +138,10 @@ def test_the_manuals_example_counts_as_rdma_traffic(tmp_path):
     command = manual.command("wire", "vrdma lab run --device vrdma,rxe --on")
     result = manual.on_host(f"{command} --expect-rdma", cwd=tmp_path).wait(LAB_TIMEOUT)
     assert "lab: RDMA traffic: 2000 SENDs" in result.stderr
+
+
+def test_a_reset_keeps_the_guest_with_soft_roce(lab):
+    boot = "cat /proc/sys/kernel/random/boot_id"
+    before = lab.run("g1", boot).stdout
+    lab.reset()
+    assert lab.run("g1", boot).stdout == before

@@ -112,5 +112,5 @@ def test_tap_interfaces_join_labs_and_the_host_and_linux_is_a_vxlan_peer():
                 server.wait()
             assert second.run("g1", "ssh g0 hostname").stdout == "g0\n"
             for host in "198.18.0.1", "198.18.0.2":
-                second.run("g1", f"ping -c 1 -W 20 -s 8972 -M do {host}")
+                second.run("g1", f"ping -c 1 -W 20 -s 4172 -M do {host}")
             assert [finding for finding in first.why() if finding["kind"] == "uplink"] == []

@@ -122,6 +122,9 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
     for path in &config.sockets {
         sockets.push(Socket::bind(path, group.as_ref())?);
     }
+    let uplinks = (config.uplinks.iter()).map(|spec| OpenUplink::open(spec, group.as_ref()));
+    let uplinks = uplinks.collect::<Result<Vec<_>, _>>()?;
+    // Last, since those who wait for the daemon take this socket to mean that all is well.
     let control = config.control.as_ref();
     let control = control.map(|path| SocketFile::listen(path, group.as_ref()));
     let (control_listener, control_file) = control.transpose()?.unzip();
@@ -131,8 +134,6 @@ pub fn run(options: &Options) -> Result<(), Box<dyn Error>> {
         let checked = guests.check_rule(rule);
         checked.map_err(|error| format!("--fault {rule}: {error}"))?;
     }
-    let uplinks = (config.uplinks.iter()).map(|spec| OpenUplink::open(spec, group.as_ref()));
-    let uplinks = uplinks.collect::<Result<Vec<_>, _>>()?;
     let chaos = config.chaos;
     let folders: Vec<_> = (sockets.iter().filter_map(Socket::file))
         .chain(&control_file)

@@ -55,7 +55,7 @@ pub struct Guests {
 
 impl Guests {
     /// The guests with these names and no others, each with all capabilities, on one fabric.
-    pub fn exactly(names: &[impl AsRef<str>], ports: u8) -> Self {
+    pub fn exactly(names: &[impl AsRef<str>], ports: u8, has_packets: bool) -> Self {
         let device = Device {
             fabrics: vec![String::new(); ports.into()],
             capabilities: u64::MAX,
@@ -63,7 +63,7 @@ impl Guests {
             managers: (1..=ports)
                 .map(|port| (port, SubnetManager::Builtin))
                 .collect(),
-            has_packets: true,
+            has_packets,
         };
         let mut guests = Self::default();
         for name in names {

@@ -57,12 +57,15 @@ impl UplinkSpec {
 fn host_and_port(text: &str) -> Result<(String, u16), SyntaxError> {
     let bare = text.trim_start_matches('[').trim_end_matches(']');
     let parsed = match (text.parse::<SocketAddr>(), bare.parse::<IpAddr>()) {
+        (Ok(SocketAddr::V6(address)), _) if address.scope_id() != 0 => None,
         (Ok(address), _) => Some((address.ip().to_string(), address.port())),
         (_, Ok(address)) => Some((address.to_string(), VXLAN_PORT)),
         _ => match text.split_once(':') {
             Some((host, port)) => port.parse().ok().map(|port| (host.into(), port)),
             None => Some((text.into(), VXLAN_PORT)),
-        },
+        }
+        // The resolver would take `192.168.1` for 192.168.0.1.
+        .filter(|(name, _): &(String, u16)| name.contains(char::is_alphabetic)),
     };
     let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_:".contains(c);
     match parsed {
@@ -71,7 +74,7 @@ fn host_and_port(text: &str) -> Result<(String, u16), SyntaxError> {
         }
         _ => refuse(format!(
             "`{text}` is no address; give one such as 192.0.2.1, 192.0.2.1:4789, [2001:db8::1]:4789 \
-             or a host's name"
+             or a host's name, and none that is link-local"
         )),
     }
 }

@@ -103,7 +103,7 @@ fn a_lab_has_only_its_own_guests() {
         guest=g0.1,action=drop | expected one of g0
         port=2,action=drop | no guest has a port 2
         guest=g0,action=partition | needs two guests";
-    let lab = Guests::exactly(&["g0"], 1);
+    let lab = Guests::exactly(&["g0"], 1, false);
     check(table, |rule| lab.check_rule(&rule.parse().unwrap()));
 }
 

@@ -39,8 +39,9 @@ pub fn check(options: &LabOptions) -> Result<()> {
         .map(guest_name)
         .flat_map(adapters)
         .collect();
-    let mut guests = Guests::exactly(&names, options.ports);
-    if !options.uplink.is_empty() || options.has(Device::Rxe) {
+    let has_uplink = !options.uplink.is_empty() || options.has(Device::Rxe);
+    let mut guests = Guests::exactly(&names, options.ports, has_uplink || options.wire);
+    if has_uplink {
         guests.add_remote_ones();
     }
     for rule in &options.fault {

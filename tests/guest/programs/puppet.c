@@ -170,14 +170,6 @@ static void pkey(void)
 	end->attr.pkey_index = number();
 }
 
-/* QUEUE HOPS: likewise its hop limit. */
-static void hop_limit(void)
-{
-	struct end *end = &read_queue()->end;
-
-	end->attr.ah_attr.grh.hop_limit = number();
-}
-
 /* QUEUE -> SLID SL DLID_PATH_BITS, of the last receive */
 static void source(void)
 {
@@ -366,7 +358,7 @@ static const struct {
 	COMMAND(gids), COMMAND(offloads), COMMAND(create), COMMAND(start), COMMAND(aim),
 	COMMAND(turn), COMMAND(arm), COMMAND(port), COMMAND(receive), COMMAND(post_send),
 	COMMAND(post_large), COMMAND(drain), COMMAND(steer), COMMAND(unsteer), COMMAND(port_event),
-	COMMAND(qp_event), COMMAND(pkey), COMMAND(source), COMMAND(hop_limit),
+	COMMAND(qp_event), COMMAND(pkey), COMMAND(source),
 };
 
 int main(void)

@@ -136,11 +136,9 @@ class Qp:
     def call(self, command, *arguments):
         return self.puppet.call(command, self._index, *arguments)
 
-    def aim(self, peer, hop_limit=None):
+    def aim(self, peer):
         if self.kind != Type.RAW:
             self.call("aim", self.gid.port, self.gid.index, peer.gid.address, peer.number)
-        if hop_limit:
-            self.call("hop_limit", hop_limit)
         if self.kind in (Type.RC, Type.UC):
             self.call("start")
 

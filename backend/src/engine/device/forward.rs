@@ -21,7 +21,7 @@ impl Transit<'_> {
     pub fn forward(mut self, topology: &Topology, destination: Destination<'_>) {
         match destination {
             Destination::Port(endpoint, _) => self.post(endpoint),
-            Destination::Uplink => self.to_uplinks(topology),
+            Destination::Uplink => self.flood_uplinks(topology),
             Destination::Group => {
                 for endpoint in topology.ports_after(self.fabric, None) {
                     self.post(endpoint);
@@ -29,7 +29,7 @@ impl Transit<'_> {
                         *is_copy = true;
                     }
                 }
-                self.to_uplinks(topology);
+                self.flood_uplinks(topology);
             }
             Destination::Switch => {}
         }
@@ -44,7 +44,7 @@ impl Transit<'_> {
         });
     }
 
-    pub fn to_uplinks(&self, topology: &Topology) {
+    pub fn flood_uplinks(&self, topology: &Topology) {
         for uplink in topology.uplinks_for(self.fabric, self.mac) {
             let from = self.from.filter(|from| std::ptr::eq(from.0, uplink));
             uplink.send(self.mac, self.frames, from.map(|from| from.1));

@@ -66,6 +66,8 @@ pub struct Qp {
     pub draining: bool,
     /// It has moved to its alternate path, and its packets ask the peer to follow.
     pub migrated: bool,
+    /// It is unreliable, and what it last sent may still be in an inbox.
+    pub has_packets_under_way: bool,
 
     /// It is in the schedule's queue.
     pub(super) ready: bool,
@@ -103,6 +105,7 @@ impl Qp {
             failure: None,
             draining: false,
             migrated: false,
+            has_packets_under_way: false,
             ready: false,
             deadline: None,
         }

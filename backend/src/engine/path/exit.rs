@@ -142,5 +142,6 @@ pub fn send_unreliable<'t>(
     }
     let harm = departure.send_request(sender, (packet, payload))?;
     sender.has_sent_packets = true;
+    sender.hca.objects.qps[sender.handle].has_packets_under_way = true;
     Ok(harm.map_or(Response::Ack, Response::None))
 }

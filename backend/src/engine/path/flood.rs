@@ -51,7 +51,7 @@ pub fn to_uplinks(
             remark: None,
             from: None,
         };
-        transit.to_uplinks(topology);
+        transit.flood_uplinks(topology);
     }
     Ok(())
 }

@@ -234,7 +234,10 @@ impl Plan {
     /// After a frame has left.
     pub fn capture_frame(&self, sender: &Sender, frame: Payload<'_>) {
         if let Payload::Bytes(frame) = frame {
-            self.record(sender, |frames| Some(frames.push(frame)));
+            self.record(sender, |frames| {
+                frames.push(frame);
+                Some(())
+            });
         }
     }
 

@@ -92,16 +92,18 @@ fn send(sender: &mut Sender, requester: &mut Requester, scratch: &mut Gathered) 
         if !request::fetch(sender, requester) {
             return Served::Idle;
         }
-        if sender.connection.is_none()
+        let needs_packets = sender.connection.is_none()
             && sender.source.transport.is_reliable()
-            && requester.may_open_window(now)
-            && connected::packet_route(sender).is_some()
-        {
+            && !requester.is_idle()
+            && connected::packet_route(sender).is_some();
+        if needs_packets && requester.may_open_window(now) {
             requester.open_window(now);
             continue;
         }
         let qp = &mut sender.hca.objects.qps[handle];
-        let (wqe, stopped) = match requester.next(qp.attributes.max_rd_atomic, now) {
+        // Packets begin once the READs without them have ended, so no more may join those.
+        let depth = qp.attributes.max_rd_atomic * u8::from(!needs_packets);
+        let (wqe, stopped) = match requester.next(depth, now) {
             Next::Transmit(wqe) => {
                 let stopped = step::transmit(sender, wqe, scratch).err();
                 (wqe, stopped)

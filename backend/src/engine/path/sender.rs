@@ -202,8 +202,18 @@ impl<'a, 't> Sender<'a, 't> {
     }
 
     #[inline]
-    pub fn needs_packets(&self, route: &Route<'t>) -> bool {
+    pub fn needs_packets(&mut self, route: &Route<'t>) -> bool {
         route.needs_packets(self.hca, self.hca.port(self.port), self.turn.peers.topology)
+            || (self.qp().has_packets_under_way && self.would_overtake(route))
+    }
+
+    /// Whether a copy would arrive before the QP's own unreliable packets.
+    #[cold]
+    fn would_overtake(&mut self, route: &Route<'t>) -> bool {
+        let would =
+            matches!(route.destination, Destination::Port(to, _) if !to.device.inbox.is_empty());
+        self.hca.objects.qps[self.handle].has_packets_under_way = would;
+        would
     }
 
     /// Lets the switch learn the source address of what leaves the port.

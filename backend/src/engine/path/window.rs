@@ -69,7 +69,7 @@ pub fn send(
         };
         match transmit(sender, wqe, slot, scratch) {
             Ok(sent) => {
-                sender.turn.advanced = true;
+                sender.turn.advanced |= slot.is_new;
                 sent.inspect(|sent| count_run(sender, requester, slot, sent));
             }
             Err(stop) => {
@@ -142,7 +142,7 @@ fn transmit(
     // Only with a timer running may it wait for another host, which may never take more.
     if let Ok(route) = &route
         && (slot.follows_others || matches!(route.destination, Destination::Port(..)))
-        && !route.has_room(port, topology)
+        && !(slot.is_overdue || route.has_room(port, topology))
     {
         return Err(Stop::Congested);
     }
@@ -236,7 +236,10 @@ pub fn take_response(
         Ok(Taken::InSequence) => {}
         Ok(Taken::Duplicate) => port.count(Counter::RxDuplicates, 1),
         Ok(Taken::OutOfSequence) => port.count(Counter::RxOutOfSequence, 1),
-        Ok(Taken::NotReady) => port.count(Counter::RnrNaksReceived, 1),
+        Ok(Taken::NotReady) => {
+            port.count(Counter::RnrNaksReceived, 1);
+            sender.turn.met_no_receive = true;
+        }
         Err(failure) => {
             let is_rnr = failure.status == WcStatus::RnrRetryExcErr;
             port.count(Counter::RnrNaksReceived, is_rnr.into());

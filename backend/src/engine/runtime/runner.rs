@@ -128,6 +128,8 @@ impl Runner {
         });
         if was_working && !hca.is_working() {
             device::publish(&self.shared.switch, hca);
+            // It gets no further turn for what is in its inbox already.
+            return self.guarded_turn(device, hca, purpose);
         }
         activity
     }

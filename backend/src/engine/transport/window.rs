@@ -26,6 +26,8 @@ const READ_PART: u32 = MAX_SIZE / 2;
 /// When adaptive retransmission starts: before any round trip is known, and at the earliest.
 const FIRST_PROBE: Duration = Duration::from_millis(100);
 const EARLIEST_PROBE: Duration = Duration::from_millis(8);
+/// How long a run waits for room. Floods don't wait, and may never leave any.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 /// What a QP and its device say about its requests.
 #[derive(Clone, Copy)]
@@ -48,6 +50,8 @@ pub struct Slot {
     pub is_new: bool,
     /// Earlier packets are under way, so a timer is running.
     pub follows_others: bool,
+    /// It has waited so long for room that it goes without, and takes its chance.
+    pub is_overdue: bool,
     is_newest_request: bool,
 }
 
@@ -87,6 +91,8 @@ pub(super) struct Window {
     timed: Option<(Psn, Duration)>,
     /// When it last had progress, or nothing to wait for.
     since: Duration,
+    /// Since when the next run has been ready to go.
+    ready_since: Option<Duration>,
     retries: Option<Retries>,
     /// What happened to the present try, if that is known, and what is to be assumed otherwise.
     known: Option<Cause>,
@@ -119,6 +125,7 @@ impl Window {
             round_trip: None,
             timed: None,
             since: now,
+            ready_since: None,
             retries: None,
             known: None,
             assumed: Cause::PacketsLost,
@@ -215,7 +222,9 @@ impl Window {
         if kind.is_rd_atomic() {
             let part = READ_PART * mtu.bytes();
             let most = part - offset % part;
-            let fits = under_way == 0 || mtu.packets(rest.min(most)) <= free;
+            // One part at a time, since the responder may have resources for just one READ.
+            let fits = under_way == 0
+                || (mtu.packets(rest.min(most)) <= free && offset == wqe.progress.offset());
             let depth = usize::from(terms.attributes.max_rd_atomic.max(1));
             return (fits && self.fetches.len() < depth).then_some(most);
         }
@@ -277,11 +286,13 @@ impl Requester {
         {
             return None;
         }
-        let window = self.window.as_deref()?;
+        let most = self.window.as_deref()?.room(wqe, offset, terms)?;
+        let window = self.window.as_deref_mut()?;
         let slot = Slot {
             psn,
             offset,
-            most: window.room(wqe, offset, terms)?,
+            most,
+            is_overdue: *window.ready_since.get_or_insert(terms.now) + LONGEST_WAIT <= terms.now,
             is_new,
             follows_others: psn != window.unacknowledged,
             is_newest_request: index.is_none(),
@@ -304,6 +315,7 @@ impl Requester {
         let Some(window) = &mut self.window else {
             return;
         };
+        window.ready_since = None;
         if window.end == window.unacknowledged {
             window.since = terms.now;
         }
@@ -434,6 +446,8 @@ impl Requester {
             };
             let (most, packets) = (packets, terms.mtu.packets(segment.length));
             if packets > most {
+                // Within a piece of a large send.
+                covered *= u32::from(!matches!(answer, Answer::Nak(_)));
                 break;
             }
             deliver(wqe, segment)?;

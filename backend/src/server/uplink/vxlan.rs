@@ -5,13 +5,15 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use nix::ifaddrs::getifaddrs;
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg, setsockopt,
     sockopt,
 };
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vrdma_control::VXLAN_PORT;
 
@@ -26,11 +28,21 @@ const MAX_SEGMENTS: usize = 64;
 const MAX_PACKET: usize = 65_000;
 /// What the socket's buffers are asked to hold. The host may grant less.
 const BUFFER_BYTES: usize = 4 << 20;
+/// How long until runs are tried again where they failed: routes and MTUs change.
+const MTU_LIFETIME: Duration = Duration::from_secs(1);
 
 struct Peer {
     address: SocketAddr,
-    /// Datagrams from this length on exceed the MTU of the way there, and go singly, in fragments.
-    fragmented_from: AtomicUsize,
+    /// Datagrams from this length on go singly until that time: they exceed the MTU of the way.
+    fragmented: Mutex<Option<(usize, Instant)>>,
+}
+
+impl Peer {
+    fn fragmented_from(&self) -> usize {
+        let mut known = self.fragmented.lock();
+        known.take_if(|(_, until)| *until < Instant::now());
+        known.map_or(usize::MAX, |(length, _)| length)
+    }
 }
 
 pub struct Vxlan {
@@ -47,7 +59,7 @@ fn resolve((host, port): &(String, u16)) -> Result<Vec<SocketAddr>, String> {
 }
 
 impl Vxlan {
-    pub fn bind(local: &(String, u16), names: &[(String, u16)], vni: u32) -> Result<Self, String> {
+    pub fn bind(name: &(String, u16), names: &[(String, u16)], vni: u32) -> Result<Self, String> {
         let candidates = names.iter().map(resolve).collect::<Result<Vec<_>, _>>()?;
         let like = |local: &SocketAddr, found: &[SocketAddr]| {
             (found.iter().copied()).find(|peer| peer.is_ipv4() == local.is_ipv4())
@@ -56,14 +68,27 @@ impl Vxlan {
             let peers = candidates.iter().map(|found| like(&local, found));
             Some((local, peers.collect::<Option<Vec<_>>>()?))
         };
-        let (local, mut peers) = (resolve(local)?.into_iter().find_map(with_peers))
+        let mut locals = resolve(name)?;
+        // Debian gives a host's own name a loopback address too.
+        locals.sort_by_key(|local| local.ip().is_loopback());
+        let (local, mut peers) = (locals.into_iter().find_map(with_peers))
             .ok_or("its addresses must be all IPv4 or all IPv6")?;
         if let Some(peer) = peers.iter().find(|peer| !is_one_host(peer.ip())) {
             return Err(format!("{} is not the address of one host", peer.ip()));
         }
+        if local.ip().is_loopback() && peers.iter().any(|peer| !peer.ip().is_loopback()) {
+            return Err(format!(
+                "`{}` is {} here; give an address that the peers can reach",
+                name.0,
+                local.ip()
+            ));
+        }
         // So that all hosts can be given the same list.
+        let is_own = |peer: &SocketAddr| {
+            local.ip().is_unspecified() && peer.port() == local.port() && is_here(peer.ip())
+        };
         let mut seen = HashSet::from([local]);
-        peers.retain(|&peer| seen.insert(peer));
+        peers.retain(|peer| !is_own(peer) && seen.insert(*peer));
         if peers.is_empty() {
             return Err("its only peer is itself; name another host, or another port".into());
         }
@@ -79,7 +104,7 @@ impl Vxlan {
         options.map_err(|error| format!("cannot set its socket up: {error}"))?;
         let peers = peers.into_iter().map(|address| Peer {
             address,
-            fragmented_from: AtomicUsize::new(usize::MAX),
+            fragmented: Mutex::default(),
         });
         let [_, high, middle, low] = vni.to_be_bytes();
         Ok(Self {
@@ -135,6 +160,18 @@ impl Vxlan {
     }
 }
 
+/// Whether this host has the address.
+fn is_here(address: IpAddr) -> bool {
+    let own = getifaddrs().into_iter().flatten();
+    let mut own = own.filter_map(|interface| to_socket_address(interface.address?));
+    address.is_loopback() || own.any(|own| own.ip() == address)
+}
+
+fn to_socket_address(address: SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = (address.as_sockaddr_in()).map(|&it| SocketAddr::V4(it.into()));
+    v4.or((address.as_sockaddr_in6()).map(|&it| SocketAddr::V6(it.into())))
+}
+
 fn is_one_host(address: IpAddr) -> bool {
     !address.is_unspecified() && !address.is_multicast()
 }
@@ -177,15 +214,9 @@ impl Link for Vxlan {
                     _ => {}
                 }
             }
-            let source = message.address.and_then(|address| {
-                let v4 = address
-                    .as_sockaddr_in()
-                    .map(|&it| SocketAddr::V4(it.into()));
-                v4.or(address
-                    .as_sockaddr_in6()
-                    .map(|&it| SocketAddr::V6(it.into())))
-            });
-            let Some(source) = source else { continue };
+            let Some(source) = message.address.and_then(to_socket_address) else {
+                continue;
+            };
             let datagrams = buffer[..length].chunks(segment.max(1));
             let Some(peer) = self.find_peer(source) else {
                 uplink.count_drop(UplinkDrop::UnknownPeer, datagrams.len().max(1), source);
@@ -213,15 +244,15 @@ impl Medium for Vxlan {
             &self.peers[usize::from(peer)],
             Vec::from_iter(frames.iter()),
         );
-        let mut rest = &frames[..];
+        let (mut rest, mut limit) = (&frames[..], peer.fragmented_from());
         while !rest.is_empty() {
-            let limit = &peer.fragmented_from;
-            let (run, after) = rest.split_at(run_length(rest, limit.load(Ordering::Relaxed)));
+            let (run, after) = rest.split_at(run_length(rest, limit));
             match self.send_run(peer, run) {
                 Ok(()) => {}
                 // Linux segments nothing that it would have to fragment.
                 Err(Errno::EINVAL | Errno::EMSGSIZE | Errno::EIO) if run.len() > 1 => {
-                    limit.fetch_min(run[0].len(), Ordering::Relaxed);
+                    limit = run[0].len();
+                    *peer.fragmented.lock() = Some((limit, Instant::now() + MTU_LIFETIME));
                     continue;
                 }
                 Err(Errno::EAGAIN | Errno::ENOBUFS) => {

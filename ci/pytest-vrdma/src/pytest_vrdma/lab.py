@@ -128,13 +128,14 @@ class Lab:
         self,
         server: str,
         client: str,
-        guests: Sequence[str] = ("g0", "g1"),
+        guests: Sequence[str] | None = None,
         port: int | None = None,
         timeout: float = TIMEOUT,
         check: bool = True,
     ) -> tuple[Process, Process]:
         """Runs `server` in the first guest and, once it listens, `client` in the second."""
         __tracebackhide__ = True
+        guests = guests or list(self.guests)
         with self.serve(guests[0], server, port, timeout) as serving:
             try:
                 result = self.run(guests[1], client, timeout, check)
@@ -230,13 +231,15 @@ class Lab:
         """Brings back the processes, rules and links of the start, and empties `why`."""
         self._refresh()
         daemon = self.info["daemon"]
-        if daemon and daemon["ended"]:
+        is_new = bool(daemon and daemon["ended"])
+        if is_new:
             self.restart("daemon")
         devices = self.status()["guests"] if daemon else []
         for name, guest in self.guests.items():
             states = {each["state"] for each in devices if each["name"].split(".")[0] == name}
-            # A new daemon has no guests.
-            if guest["ended"] or "failed" in states or (daemon and not states):
+            # A new daemon has no guests, and those with Soft-RoCE have lost their cable.
+            is_cut_off = not states if guest["vhost_socket"] else is_new
+            if guest["ended"] or "failed" in states or is_cut_off:
                 self.restart(name)
             elif guest["paused"] or "paused" in states:
                 self._lab("resume", name)

@@ -86,6 +86,10 @@ pub enum LinkState {
 pub struct Seed(Option<u64>);
 
 #[derive(Subcommand)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "there is one, and clap parses no box"
+)]
 pub enum FaultCommand {
     /// Put a rule in force, and print its number
     Add {

@@ -274,6 +274,20 @@ fn what_cannot_work_is_refused_with_the_cause() {
             "its only peer is itself",
         ),
         (
+            "--uplink vxlan:0.0.0.0:47890,127.0.0.1:47890".into(),
+            "its only peer is itself",
+        ),
+        (
+            "--uplink vxlan:localhost,203.0.113.9".into(),
+            "give an address that the peers can reach",
+        ),
+        (format!("--uplink vxlan:{own},192.168.1"), "is no address"),
+        (
+            format!("--uplink vxlan:{own},127.0.0.2,42"),
+            "is no address",
+        ),
+        ("--uplink vxlan:[fe80::1%2]:4789,[::1]".into(), "link-local"),
+        (
             format!("--uplink vxlan:{own},[::1]"),
             "all IPv4 or all IPv6",
         ),

@@ -18,7 +18,8 @@ fn captured(tap: &vrdma_backend::engine::Tap) -> Vec<Vec<u8>> {
     let mut blocks = Vec::new();
     tap.take(&mut blocks);
     let mut reader = pcap_file::pcapng::PcapNgReader::new(&blocks[..]).expect("pcapng");
-    let packets = std::iter::from_fn(|| Some(reader.next_block()?.expect("a block").0.into_owned()));
+    let packets =
+        std::iter::from_fn(|| Some(reader.next_block()?.expect("a block").0.into_owned()));
     (packets.filter_map(|block| Some(block.into_enhanced_packet()?.data.into_owned()))).collect()
 }
 
@@ -61,7 +62,7 @@ fn rules_strike_single_packets_and_the_capture_shows_what_was_sent() -> Test {
         ),
         (
             "request,nth=2,action=reorder",
-            &[0, 2, 1, 3, 1, 2, 3],
+            &[0, 2, 1, 3, 2, 3],
             Counter::RxOutOfSequence,
         ),
         (
@@ -76,12 +77,7 @@ fn rules_strike_single_packets_and_the_capture_shows_what_was_sent() -> Test {
         ),
     ] {
         let (found, b) = struck(&format!("packet={rule}"))?;
-        assert_eq!(
-            found[..psns.len().min(found.len())][..4],
-            psns[..4],
-            "{rule}"
-        );
-        assert_eq!(found.last(), psns.last(), "{rule}");
+        assert_eq!(found, psns, "{rule}");
         assert!(b.qp.port.counter(counter)? > 0, "{rule}");
     }
     Ok(())
@@ -254,5 +250,57 @@ fn a_thousand_busy_qps_lose_no_packet_within_the_daemon() -> Test {
     bed.run_for(Duration::from_millis(50), Duration::from_millis(1));
     assert!(outcomes(&cq) == [ok(0); 1000]);
     assert_eq!(a.qp.port.counter(Counter::TxRetransmitted)?, 0);
+    Ok(())
+}
+
+#[test]
+fn one_long_read_needs_the_resources_for_one() -> Test {
+    let (_bed, a, b) = wired(|qp| (qp.max_rd_atomic, qp.max_dest_rd_atomic) = (16, 1))?;
+    let (here, there) = (a.pd.region(300_000)?, b.pd.region(300_000)?);
+    there.write(0, &pattern(300_000));
+    let read = SendWr::read(here.all(), there.remote(0));
+    assert_eq!(attempt(&a, &read), (Success, Cause::None));
+    assert_eq!(here.read(0..300_000), pattern(300_000));
+    Ok(())
+}
+
+#[test]
+fn a_large_send_whose_piece_is_too_long_for_the_receive_is_refused_as_without_packets() -> Test {
+    let header = crate::packets::Headers::default().frame(&[]);
+    let mut bed = Testbed::default();
+    bed.wire = true;
+    let options = QpOptions {
+        max_tso_header: 64,
+        ..Rc.into()
+    };
+    let (a, b) = Endpoint::pair_with(&bed.guest()?, &bed.guest()?, options, |qp| qp.path_mtu = 2)?;
+    stock(&b, 1, 1000)?;
+    let request = SendWr::tso(&header, a.mr.sge(0..2000), 1400);
+    assert_eq!(
+        attempt(&a, &request),
+        (RemInvReqErr, Cause::ReceiveTooSmall)
+    );
+    Ok(())
+}
+
+#[test]
+fn a_device_that_fails_with_a_full_inbox_fails_its_peers_on_time() -> Test {
+    let (bed, a, b) = wired(|_| ())?;
+    add(
+        &bed,
+        &format!("guest={},op=write,action=fatal", b.guest().name()),
+    );
+    let (cq, mut qps) = (a.pd.context.create_cq(64)?, Vec::new());
+    for _ in 0..64 {
+        let qp = a.pd.create_qp(Rc, &cq, &cq)?;
+        qp.connect(&b.pd.create_qp(Rc, &b.send_cq, &b.recv_cq)?)?;
+        qp.push_send(&SendWr::write(a.mr.all(), b.mr.remote(0)))?;
+        qps.push(qp);
+    }
+    b.qp.push_send(&poke(&a))?;
+    qps.iter().try_for_each(Qp::ring_doorbell)?;
+    b.qp.ring_doorbell()?;
+    bed.run_for(12 * ACK_TIMEOUT, ACK_TIMEOUT / 8);
+    assert_eq!(outcomes(&cq).len(), 64);
     Ok(())
 }
