@@ -25,7 +25,7 @@
 #define VRDMA_MAGIC 1634559090
 
 // The newest version of this interface.
-#define VRDMA_ABI_VERSION 3
+#define VRDMA_ABI_VERSION 4
 
 // The oldest version of this interface that is still served.
 #define VRDMA_ABI_VERSION_MIN 1
@@ -83,6 +83,12 @@
 
 // Alternate paths.
 #define VRDMA_CAP_PATH_MIGRATION (1ULL << 13)
+
+// On-demand paging.
+#define VRDMA_CAP_ODP (1ULL << 14)
+
+// Regions of a dma-buf. The device takes no part in it.
+#define VRDMA_CAP_DMABUF (1ULL << 15)
 
 // The context's rings are written by the guest's kernel alone, so they may name physical memory.
 #define VRDMA_CONTEXT_PRIVILEGED (1ULL << 0)
@@ -212,6 +218,9 @@
 
 // The length of an ATOMIC WRITE, whose data may be inline whatever the QP's `max_inline_data`.
 #define VRDMA_ATOMIC_WRITE_BYTES 8
+
+// The device may write the memory, or needs to.
+#define VRDMA_PAGES_WRITABLE (1ULL << 0)
 
 // Queues are rounded up to a power of two, and programs are told the real size.
 #define VRDMA_PROFILE_ROUND_QUEUES (1ULL << 0)
@@ -506,6 +515,10 @@ enum vrdma_cause_code {
 	VRDMA_CAUSE_CODE_UPLINK_SILENT = 53,
 	// A NAK came as a packet, which doesn't say why.
 	VRDMA_CAUSE_CODE_PEER_ANSWER = 54,
+	// A region that is paged on demand doesn't have the memory yet.
+	VRDMA_CAUSE_CODE_PAGE_FAULT = 55,
+	// Its program has no such memory there.
+	VRDMA_CAUSE_CODE_BAD_ADDRESS = 56,
 };
 
 // What a request asks for. Each line names the body of the request and, after "->", of the reply.
@@ -606,6 +619,16 @@ enum vrdma_command {
 	VRDMA_COMMAND_QUERY_INFINIBAND = 45,
 	// `ProcessMad` -> `ProcessMad`.
 	VRDMA_COMMAND_PROCESS_MAD = 46,
+	// `RegOdpMr` -> `Created`, as for `RegMr`. From here on, the commands are of version 4.
+	VRDMA_COMMAND_REG_ODP_MR = 47,
+	// `Object`, a QP -> `PageFault`.
+	VRDMA_COMMAND_QUERY_FAULT = 48,
+	// `EndFault`.
+	VRDMA_COMMAND_END_FAULT = 49,
+	// `MapPages` -> `PagesChanged`.
+	VRDMA_COMMAND_MAP_PAGES = 50,
+	// `RegionRange` -> `PagesChanged`. On return the device no longer touches that memory.
+	VRDMA_COMMAND_UNMAP_PAGES = 51,
 };
 
 // An index into `Counters`. "Messages" are whole RDMA operations; "frames" are Ethernet frames, or the messages of IPoIB.
@@ -708,6 +731,8 @@ enum vrdma_event_kind {
 	VRDMA_EVENT_KIND_COMPLETION = 256,
 	// `QueryInfiniband` has another answer for a port.
 	VRDMA_EVENT_KIND_PORT_CHANGE = 257,
+	// A QP waits for memory, which `QueryFault` names.
+	VRDMA_EVENT_KIND_PAGE_FAULT = 258,
 };
 
 // Which frames a rule is offered.
@@ -1412,6 +1437,28 @@ struct vrdma_echo {
 	__u64 value;
 };
 
+// What a QP is waiting for. It has one fault at a time.
+struct vrdma_page_fault {
+	// The region's key, or zero if the QP has no fault.
+	__u32 key;
+	// `PAGES_*`.
+	__u32 flags;
+	// The first byte that is missing, counted from the start of the region.
+	__u64 offset;
+	// How many bytes from there on the request covers.
+	__u64 length;
+};
+
+// Lets a QP go on after its fault.
+struct vrdma_end_fault {
+	// The QP.
+	__u32 qp;
+	// 1 if the fault's first byte can't be had, which fails the request. With 0, it tries again.
+	__u32 failed;
+	// From `QueryFault`. The command has no effect if the QP has another by now.
+	struct vrdma_page_fault fault;
+};
+
 // One event. The device fills each buffer of the event queue with as many as it has and as fit.
 struct vrdma_event {
 	// An `EventKind`. Drivers ignore kinds that they don't know.
@@ -1522,6 +1569,18 @@ struct vrdma_infiniband_source {
 	__u8 dlid_path_bits;
 };
 
+// Gives a part of such a region its memory, in place of what it had.
+struct vrdma_map_pages {
+	// The region.
+	__u32 mr;
+	// `PAGES_*`.
+	__u32 flags;
+	// Where the part starts in the region.
+	__u64 offset;
+	// Exactly its bytes.
+	struct vrdma_extent_list extents;
+};
+
 // The attributes of a queue pair, named as in the InfiniBand specification.
 struct vrdma_qp_attributes {
 	// The primary path.
@@ -1600,6 +1659,12 @@ struct vrdma_object {
 	__u32 handle;
 	// Must be zero.
 	__u32 reserved;
+};
+
+// The reply to `MapPages` and `UnmapPages`.
+struct vrdma_pages_changed {
+	// How many bytes have other memory or other rights than before.
+	__u64 bytes;
 };
 
 // The reply to `Ping`.
@@ -1716,6 +1781,18 @@ struct vrdma_reg_mr {
 	__u32 reserved;
 };
 
+// Registers a region that has no memory yet.
+struct vrdma_reg_odp_mr {
+	// The protection domain.
+	__u32 pd;
+	// `ACCESS_*`.
+	__u32 access;
+	// The address by which requests name the first byte.
+	__u64 iova;
+	// The number of bytes. An implicit region has 2^64 - 1, from address zero on.
+	__u64 length;
+};
+
 // The operands of a fast registration.
 struct vrdma_reg_operands {
 	// Exactly the region's bytes. The device reads the list when the request runs.
@@ -1726,6 +1803,18 @@ struct vrdma_reg_operands {
 	__u32 access;
 	// Must be zero.
 	__u32 reserved;
+};
+
+// A part of a region.
+struct vrdma_region_range {
+	// The region.
+	__u32 mr;
+	// Must be zero.
+	__u32 reserved;
+	// Where the part starts in the region.
+	__u64 offset;
+	// The number of bytes.
+	__u64 length;
 };
 
 // Starts the device-writable part of a command. The body follows.

@@ -167,6 +167,10 @@ static int vrdma_check_hello(struct vrdma_dev *dev)
 		return -EPROTO;
 	}
 	info->name[sizeof(info->name) - 1] = '\0';
+	if (!COMPAT_ODP)
+		info->capabilities &= ~VRDMA_CAP_ODP;
+	if (!COMPAT_DMABUF)
+		info->capabilities &= ~VRDMA_CAP_DMABUF;
 	return 0;
 }
 

@@ -73,6 +73,14 @@ static inline void compat_ignore_port_event(struct ib_device *ibdev,
 #define compat_cq_size int
 #endif
 
+/* What the device may offer, and this kernel can't. */
+#ifdef HAVE_DMABUF_DMA_DEVICE
+#define COMPAT_DMABUF IS_ENABLED(CONFIG_DMA_SHARED_BUFFER)
+#else
+#define COMPAT_DMABUF 0
+#endif
+#define COMPAT_ODP IS_ENABLED(CONFIG_INFINIBAND_ON_DEMAND_PAGING)
+
 #ifndef HAVE_UMEM_GET_VA
 #define ib_umem_get_va ib_umem_get
 #endif

@@ -40,6 +40,22 @@ static int vrdma_int(u64 limit)
 	return min_t(u64, limit, INT_MAX);
 }
 
+/* As on ConnectX, a datagram can't wait for the pages of its receive. */
+static void vrdma_fill_odp(u64 has, struct ib_device_attr *attr)
+{
+	u32 reliable = IB_ODP_SUPPORT_SEND | IB_ODP_SUPPORT_RECV | IB_ODP_SUPPORT_WRITE |
+		       IB_ODP_SUPPORT_READ |
+		       (has & VRDMA_CAP_ATOMIC ? IB_ODP_SUPPORT_ATOMIC : 0) |
+		       (has & VRDMA_CAP_SRQ ? IB_ODP_SUPPORT_SRQ_RECV : 0);
+
+	attr->kernel_cap_flags |= IBK_ON_DEMAND_PAGING;
+	attr->odp_caps.general_caps = IB_ODP_SUPPORT | IB_ODP_SUPPORT_IMPLICIT;
+	attr->odp_caps.per_transport_caps.rc_odp_caps = reliable;
+	attr->odp_caps.per_transport_caps.ud_odp_caps = IB_ODP_SUPPORT_SEND;
+	if (has & VRDMA_CAP_XRC)
+		attr->odp_caps.per_transport_caps.xrc_odp_caps = reliable;
+}
+
 static void vrdma_fill_options(const struct vrdma_dev *dev, u64 usable,
 			       struct ib_device_attr *attr)
 {
@@ -59,6 +75,8 @@ static void vrdma_fill_options(const struct vrdma_dev *dev, u64 usable,
 	}
 	if (has & VRDMA_CAP_ATOMIC)
 		attr->atomic_cap = IB_ATOMIC_HCA;
+	if (vrdma_has(dev, VRDMA_CAP_ODP))
+		vrdma_fill_odp(has, attr);
 	if (has & VRDMA_CAP_WINDOWS)
 		attr->max_mw = vrdma_int(limits->max_mr);
 	if (has & VRDMA_CAP_FAST_REG)
@@ -279,6 +297,12 @@ static void vrdma_set_optional_ops(struct vrdma_dev *dev)
 	}
 	if (vrdma_has(dev, VRDMA_CAP_RESIZE))
 		ops->compat_resize_cq = vrdma_resize_cq;
+	if (COMPAT_ODP && vrdma_has(dev, VRDMA_CAP_ODP)) {
+		ops->advise_mr = vrdma_advise_mr;
+		ops->fill_stat_mr_entry = vrdma_fill_stat_mr_entry;
+	}
+	if (COMPAT_DMABUF && vrdma_has(dev, VRDMA_CAP_DMABUF))
+		ops->reg_user_mr_dmabuf = vrdma_reg_dmabuf_mr;
 }
 
 /* These two methods carry no private data unless a driver asks for it. */

@@ -77,6 +77,12 @@ static void vrdma_deliver(struct vrdma_dev *dev, const struct vrdma_event *event
 			vrdma_cq_completed(container_of(listener, struct vrdma_cq,
 							listener));
 		return;
+	case VRDMA_EVENT_KIND_PAGE_FAULT:
+		listener = xa_load(&dev->qps, event->handle);
+		if (COMPAT_ODP && listener)
+			queue_work(vrdma_paging_wq,
+				   &container_of(listener, struct vrdma_qp, listener)->fault_work);
+		return;
 	case VRDMA_EVENT_KIND_DEVICE_FATAL:
 		/* The heartbeat gets the same news, where it may sleep. */
 		mod_delayed_work(vrdma_wq, &dev->heartbeat, 0);
@@ -175,6 +181,7 @@ int vrdma_events_init(struct vrdma_dev *dev)
 	xa_init(&dev->cqs);
 	xa_init(&dev->qps);
 	xa_init(&dev->srqs);
+	xa_init(&dev->odp_regions);
 
 	dev->event_buffers = kcalloc(count * VRDMA_EVENTS_PER_BUFFER,
 				     sizeof(struct vrdma_event), GFP_KERNEL);

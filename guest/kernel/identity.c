@@ -5,6 +5,7 @@
  * Soft-RoCE, by the modalias of the RDMA device's parent.
  */
 
+#include <linux/dma-mapping.h>
 #include <linux/pci.h>
 
 #include "vrdma.h"
@@ -82,6 +83,12 @@ int vrdma_alias_add(struct vrdma_dev *dev)
 	alias->parent = parent;
 	alias->groups = vrdma_alias_groups;
 	alias->release = vrdma_alias_release;
+	/* Exporters of a dma-buf map it for the alias. */
+	function->dma_mask = DMA_BIT_MASK(64);
+	function->dma_parms.max_segment_size = UINT_MAX;
+	alias->coherent_dma_mask = function->dma_mask;
+	alias->dma_mask = &function->dma_mask;
+	alias->dma_parms = &function->dma_parms;
 	err = dev_set_name(alias, "%s", dev_name(parent)) ?: device_add(alias);
 	if (err)
 		put_device(alias);

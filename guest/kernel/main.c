@@ -13,6 +13,8 @@
 /* Storage runs over this device, so both make progress without memory. */
 struct workqueue_struct *vrdma_wq;
 struct workqueue_struct *vrdma_ordered_wq;
+/* For work that waits for a program's memory, however long that takes. */
+struct workqueue_struct *vrdma_paging_wq;
 
 static DEFINE_IDA(vrdma_indices);
 
@@ -206,9 +208,12 @@ static int __init vrdma_init(void)
 						   WQ_HIGHPRI | WQ_MEM_RECLAIM);
 	if (!vrdma_ordered_wq)
 		goto destroy_wq;
+	vrdma_paging_wq = alloc_workqueue("vrdma_paging", WQ_UNBOUND | WQ_HIGHPRI, WQ_MAX_ACTIVE);
+	if (!vrdma_paging_wq)
+		goto destroy_ordered_wq;
 	err = register_virtio_driver(&vrdma_driver);
 	if (err)
-		goto destroy_ordered_wq;
+		goto destroy_paging_wq;
 	/* A newer virtio bus resets its devices itself. */
 	if (!vrdma_driver.driver.bus->shutdown)
 		vrdma_driver.driver.shutdown = vrdma_shutdown;
@@ -219,6 +224,8 @@ static int __init vrdma_init(void)
 
 unregister:
 	unregister_virtio_driver(&vrdma_driver);
+destroy_paging_wq:
+	destroy_workqueue(vrdma_paging_wq);
 destroy_ordered_wq:
 	destroy_workqueue(vrdma_ordered_wq);
 destroy_wq:
@@ -231,6 +238,7 @@ static void __exit vrdma_exit(void)
 {
 	vrdma_takeover_stop();
 	unregister_virtio_driver(&vrdma_driver);
+	destroy_workqueue(vrdma_paging_wq);
 	destroy_workqueue(vrdma_ordered_wq);
 	destroy_workqueue(vrdma_wq);
 }

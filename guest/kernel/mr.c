@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR BSD-3-Clause
 /* Memory regions of every kind, memory windows and device memory. */
 
+#include <linux/dma-buf.h>
 #include <linux/io.h>
 
 #include "verbs.h"
@@ -70,33 +71,121 @@ struct ib_mr *vrdma_get_dma_mr(struct ib_pd *ibpd, int access)
 				 VRDMA_MR_SPARSE);
 }
 
-struct ib_mr *vrdma_reg_user_mr(struct ib_pd *ibpd, u64 start, u64 length,
-				u64 iova, int access, COMPAT_DMAH_PARAMETER
-				struct ib_udata *udata)
+static struct ib_mr *vrdma_reg_odp_mr(struct ib_pd *ibpd, u64 start, u64 length,
+				      u64 iova, int access)
+{
+	const struct vrdma_reg_odp_mr request = {
+		.pd = to_vpd(ibpd)->id.handle,
+		.access = vrdma_access(access),
+		.iova = iova,
+		.length = length,
+	};
+	struct vrdma_mr *mr;
+	int err;
+
+	mr = vrdma_mr_create(ibpd, VRDMA_COMMAND_REG_ODP_MR, &request, sizeof(request));
+	if (IS_ERR(mr))
+		return ERR_CAST(mr);
+	mr->access = access;
+	mr->ibmr.iova = iova;
+	err = vrdma_odp_start(mr, start, length);
+	if (!err)
+		return &mr->ibmr;
+	vrdma_dereg_mr(&mr->ibmr, NULL);
+	return ERR_PTR(err);
+}
+
+/* Registers the @extents of @umem, and keeps or releases that. */
+static struct ib_mr *vrdma_reg_umem(struct ib_pd *ibpd, struct ib_umem *umem,
+				    struct vrdma_extents *extents, int err, u64 iova, int access)
+{
+	struct ib_mr *ibmr = vrdma_mr_register(ibpd, extents, err, iova, access, 0);
+
+	if (IS_ERR(ibmr)) {
+		ib_umem_release(umem);
+		return ibmr;
+	}
+	ibmr->iova = iova;
+	to_vmr(ibmr)->umem = umem;
+	to_vmr(ibmr)->access = access;
+	return ibmr;
+}
+
+static struct ib_mr *vrdma_reg_memory(struct ib_pd *ibpd, u64 start, u64 length,
+				      u64 iova, int access)
 {
 	struct vrdma_extents extents = {};
 	struct ib_umem *umem;
-	struct ib_mr *ibmr;
 	int err;
 
-	err = vrdma_udata_check_empty(udata);
-	if (err)
-		return ERR_PTR(err);
+	if (COMPAT_ODP && (access & IB_ACCESS_ON_DEMAND))
+		return vrdma_reg_odp_mr(ibpd, start, length, iova, access);
 	if (length > to_vdev(ibpd->device)->info.limits.max_mr_size)
 		return ERR_PTR(-EINVAL);
 	umem = ib_umem_get_va(ibpd->device, start, length, access);
 	if (IS_ERR(umem))
 		return ERR_CAST(umem);
-
 	err = vrdma_extents_add_umem(&extents, umem, 0, length);
-	ibmr = vrdma_mr_register(ibpd, &extents, err, iova, access, 0);
-	if (IS_ERR(ibmr)) {
-		ib_umem_release(umem);
-		return ibmr;
+	return vrdma_reg_umem(ibpd, umem, &extents, err, iova, access);
+}
+
+struct ib_mr *vrdma_reg_user_mr(struct ib_pd *ibpd, u64 start, u64 length,
+				u64 iova, int access, COMPAT_DMAH_PARAMETER
+				struct ib_udata *udata)
+{
+	int err = vrdma_udata_check_empty(udata);
+
+	return err ? ERR_PTR(err) : vrdma_reg_memory(ibpd, start, length, iova, access);
+}
+
+#if COMPAT_DMABUF
+/*
+ * The exporter maps its buffer for the alias, which is behind no IOMMU, so the
+ * addresses for DMA are guest-physical. The core has cut them down to whole pages.
+ */
+struct ib_mr *vrdma_reg_dmabuf_mr(struct ib_pd *ibpd, u64 offset, u64 length,
+				  u64 iova, int fd, int access, COMPAT_DMAH_PARAMETER
+				  struct uverbs_attr_bundle *attrs)
+{
+	struct vrdma_extents extents = {};
+	struct ib_umem_dmabuf *dmabuf;
+	struct scatterlist *sg;
+	int i, err = 0;
+
+	dmabuf = ib_umem_dmabuf_get_pinned_with_dma_device(ibpd->device,
+							   to_vdev(ibpd->device)->alias,
+							   offset, length, fd, access);
+	if (IS_ERR(dmabuf))
+		return ERR_CAST(dmabuf);
+	offset = offset_in_page(offset);
+	for_each_sgtable_dma_sg(&dmabuf->umem.sgt_append.sgt, sg, i) {
+		u64 piece = min(length, sg_dma_len(sg) - offset);
+
+		if (piece && !err)
+			err = vrdma_extents_add(&extents, sg_dma_address(sg) + offset, piece);
+		length -= piece;
+		offset = 0;
 	}
-	to_vmr(ibmr)->umem = umem;
-	to_vmr(ibmr)->access = access;
-	return ibmr;
+	return vrdma_reg_umem(ibpd, &dmabuf->umem, &extents, err, iova, access);
+}
+#endif
+
+/* A region that is paged on demand, before or after, is made anew. The core destroys the old one. */
+static struct ib_mr *vrdma_replace_mr(struct vrdma_mr *mr, int flags, u64 start, u64 length,
+				      u64 iova, int access, struct ib_pd *ibpd)
+{
+	int err = 0;
+
+	if (flags & IB_MR_REREG_TRANS)
+		return vrdma_reg_memory(ibpd, start, length, iova, access);
+	if (COMPAT_ODP && mr->odp) {
+		err = vrdma_odp_range(mr, &start, &length);
+	} else {
+		start = mr->umem->address;
+		length = mr->umem->length;
+		err = mr->umem->owning_mm == current->mm ? 0 : -EPERM;
+	}
+	return err ? ERR_PTR(err) : vrdma_reg_memory(ibpd, start, length, mr->ibmr.iova, access);
 }
 
 struct ib_mr *vrdma_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start,
@@ -116,6 +205,10 @@ struct ib_mr *vrdma_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start,
 		request.mask |= VRDMA_REREG_ACCESS;
 	else
 		access = mr->access;
+	if (mr->umem && mr->umem->is_dmabuf)
+		return ERR_PTR(-EOPNOTSUPP);
+	if ((access | mr->access) & IB_ACCESS_ON_DEMAND)
+		return vrdma_replace_mr(mr, flags, start, length, iova, access, ibpd);
 
 	/* Pages that were pinned for reading may be shared with other users. */
 	if (!repin && ib_access_writable(access) && !mr->umem->writable) {
@@ -240,7 +333,10 @@ int vrdma_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 	struct vrdma_mr *mr = to_vmr(ibmr);
 	int err;
 
-	err = vrdma_destroy_for(udata, &mr->id, VRDMA_COMMAND_DEREG_MR);
+	if (COMPAT_ODP && mr->odp)
+		err = vrdma_odp_deregister(mr, udata);
+	else
+		err = vrdma_destroy_for(udata, &mr->id, VRDMA_COMMAND_DEREG_MR);
 	if (err)
 		return err;
 	ib_umem_release(mr->umem);

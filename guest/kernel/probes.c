@@ -24,6 +24,12 @@ int create(struct ib_cq *cq, const struct ib_cq_init_attr *attr,
 struct ib_device_ops probe = { .create_cq = create };
 #endif
 
+/* 6.12 */
+#ifdef PROBE_DMABUF_DMA_DEVICE
+#include <rdma/ib_umem.h>
+void *probe = ib_umem_dmabuf_get_pinned_with_dma_device;
+#endif
+
 /* The rest: after 6.12, by 7.3 */
 #ifdef PROBE_REPORT_PORT_EVENT
 #include <rdma/ib_verbs.h>

@@ -221,6 +221,8 @@ int vrdma_create_qp(struct ib_qp *ibqp, struct ib_qp_init_attr *init,
 	init->cap = qp->cap;
 	vrdma_cq_attach(&qp->send);
 	vrdma_cq_attach(&qp->recv);
+	if (COMPAT_ODP)
+		INIT_WORK(&qp->fault_work, vrdma_qp_fault_work);
 
 	err = vrdma_listen(&dev->qps, created.handle, &qp->listener,
 			   vrdma_qp_report) ?:
@@ -402,6 +404,8 @@ int vrdma_destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)
 	if (err)
 		return err;
 	vrdma_unlisten(&qp->id.ctx->dev->qps, &qp->id, &qp->listener);
+	if (COMPAT_ODP)
+		cancel_work_sync(&qp->fault_work);
 	vrdma_cq_clean(&qp->send, true);
 	vrdma_cq_clean(&qp->recv, true);
 	vrdma_buffer_free(&qp->buffer);

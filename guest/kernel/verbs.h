@@ -31,8 +31,9 @@ struct vrdma_mr {
 	struct ib_mr ibmr;
 	struct vrdma_id id;
 
-	/* A program's region. */
+	/* A program's region: pinned, or paged on demand. */
 	struct ib_umem *umem;
+	struct vrdma_odp *odp;
 	int access;
 
 	/* A region for fast registration, as last mapped. */
@@ -117,6 +118,7 @@ struct vrdma_qp {
 	enum ib_sig_type sig_type;
 	u32 create_flags;
 	u32 doorbell;
+	struct work_struct fault_work;
 
 	/* For Soft-RoCE's provider only. */
 	struct {
@@ -162,10 +164,10 @@ static inline bool vrdma_qp_is_datagram(const struct vrdma_qp *qp)
 	return VRDMA_DATAGRAM_QP_TYPES & BIT(qp->ibqp.qp_type);
 }
 
-/* The device numbers the rights as the verbs do. Hints are dropped. */
+/* The device numbers the rights as the verbs do. Hints and the way of paging are dropped. */
 static inline u32 vrdma_access(int access)
 {
-	return access & ~(IB_ACCESS_OPTIONAL | IB_ACCESS_HUGETLB);
+	return access & ~(IB_ACCESS_OPTIONAL | IB_ACCESS_HUGETLB | IB_ACCESS_ON_DEMAND);
 }
 
 /* context.c */
@@ -233,6 +235,9 @@ struct ib_mr *vrdma_get_dma_mr(struct ib_pd *ibpd, int access);
 struct ib_mr *vrdma_reg_user_mr(struct ib_pd *ibpd, u64 start, u64 length,
 				u64 iova, int access, COMPAT_DMAH_PARAMETER
 				struct ib_udata *udata);
+struct ib_mr *vrdma_reg_dmabuf_mr(struct ib_pd *ibpd, u64 offset, u64 length,
+				  u64 iova, int fd, int access, COMPAT_DMAH_PARAMETER
+				  struct uverbs_attr_bundle *attrs);
 struct ib_mr *vrdma_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start,
 				  u64 length, u64 iova, int access,
 				  struct ib_pd *ibpd, struct ib_udata *udata);
@@ -251,6 +256,15 @@ int vrdma_dealloc_dm(struct ib_dm *ibdm, struct uverbs_attr_bundle *attrs);
 struct ib_mr *vrdma_reg_dm_mr(struct ib_pd *ibpd, struct ib_dm *ibdm,
 			      struct ib_dm_mr_attr *attr,
 			      struct uverbs_attr_bundle *attrs);
+
+/* odp.c, which is there only with COMPAT_ODP */
+void vrdma_qp_fault_work(struct work_struct *work);
+int vrdma_advise_mr(struct ib_pd *ibpd, enum ib_uverbs_advise_mr_advice advice, u32 flags,
+		    struct ib_sge *sges, u32 count, struct uverbs_attr_bundle *attrs);
+int vrdma_odp_start(struct vrdma_mr *mr, u64 start, u64 length);
+int vrdma_odp_deregister(struct vrdma_mr *mr, struct ib_udata *udata);
+int vrdma_odp_range(const struct vrdma_mr *mr, u64 *start, u64 *length);
+int vrdma_fill_stat_mr_entry(struct sk_buff *message, struct ib_mr *ibmr);
 
 /* cq.c */
 int vrdma_create_cq(struct ib_cq *ibcq, const struct ib_cq_init_attr *attr,

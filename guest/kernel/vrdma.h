@@ -147,6 +147,8 @@ struct vrdma_dev {
 	struct work_struct event_work;
 	/* From a handle to its vrdma_listener. */
 	struct xarray cqs, qps, srqs;
+	/* From a key to its vrdma_odp. */
+	struct xarray odp_regions;
 
 	/* The device was reset, and touches no memory any more. */
 	bool failed;
@@ -216,6 +218,7 @@ static inline void *vrdma_ring_slot(const struct vrdma_ring *ring, u32 index)
 /* main.c */
 extern struct workqueue_struct *vrdma_wq;
 extern struct workqueue_struct *vrdma_ordered_wq;
+extern struct workqueue_struct *vrdma_paging_wq;
 
 /* takeover.c */
 int vrdma_takeover_start(struct device_driver *driver);

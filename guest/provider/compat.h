@@ -28,4 +28,10 @@
 #define vrdma_cmd_create_qp_ex ibv_cmd_create_qp_ex2
 #endif
 
+#ifdef HAVE_REG_DMABUF_DRIVER_ATTRS
+#define vrdma_cmd_reg_dmabuf_mr(...) ibv_cmd_reg_dmabuf_mr(__VA_ARGS__, NULL)
+#else
+#define vrdma_cmd_reg_dmabuf_mr ibv_cmd_reg_dmabuf_mr
+#endif
+
 #endif /* VRDMA_COMPAT_H */

@@ -89,6 +89,7 @@ static void vrdma_free_context(struct ibv_context *context)
 }
 
 static const struct verbs_context_ops vrdma_context_ops = {
+	.advise_mr = ibv_cmd_advise_mr,
 	.alloc_dm = vrdma_alloc_dm,
 	.alloc_mw = vrdma_alloc_mw,
 	.alloc_parent_domain = vrdma_alloc_parent_domain,
@@ -141,6 +142,7 @@ static const struct verbs_context_ops vrdma_context_ops = {
 	.query_rt_values = vrdma_query_rt_values,
 	.query_srq = vrdma_query_srq,
 	.reg_dm_mr = vrdma_reg_dm_mr,
+	.reg_dmabuf_mr = vrdma_reg_dmabuf_mr,
 	.reg_mr = vrdma_reg_mr,
 	.req_notify_cq = vrdma_req_notify_cq,
 	.rereg_mr = vrdma_rereg_mr,

@@ -18,6 +18,18 @@ struct ibv_mr *vrdma_reg_mr(struct ibv_pd *pd, void *address, size_t length, uin
 	return error ? vrdma_fail(mr, error) : &mr->ibv_mr;
 }
 
+struct ibv_mr *vrdma_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length,
+				   uint64_t iova, int fd, int access)
+{
+	struct verbs_mr *mr = calloc(1, sizeof(*mr));
+	int error;
+
+	if (!mr)
+		return NULL;
+	error = vrdma_cmd_reg_dmabuf_mr(pd, offset, length, iova, fd, access, mr);
+	return error ? vrdma_fail(mr, error) : &mr->ibv_mr;
+}
+
 int vrdma_rereg_mr(struct verbs_mr *mr, int flags, struct ibv_pd *pd, void *address,
 		   size_t length, int access)
 {

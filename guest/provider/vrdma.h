@@ -311,6 +311,8 @@ int vrdma_close_xrcd(struct ibv_xrcd *ibxrcd);
 /* mr.c */
 struct ibv_mr *vrdma_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
 			    int access);
+struct ibv_mr *vrdma_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length,
+				   uint64_t iova, int fd, int access);
 int vrdma_rereg_mr(struct verbs_mr *mr, int flags, struct ibv_pd *pd, void *address,
 		   size_t length, int access);
 int vrdma_dereg_mr(struct verbs_mr *mr);

@@ -56,8 +56,12 @@ def test_open_mpi_runs_across_two_hosts(labs, tmp_path):
             "cd ~/.ssh; rm id_*; ssh-keygen -qt ed25519 -N '' -f id_ed25519; cp *.pub authorized_keys",
         )
     assert labs[0].run("g0", "ssh g2 true", check=False).returncode == 255
-    for host, script in STEPS[2:]:
-        script = script.replace("lab exec", f"lab exec --name {labs[host].name}")
+    for _, script in STEPS[2:]:
+        # Both labs are within reach here, so nothing needs ssh.
+        script = script.replace(
+            f"ssh {ADDRESSES[1]} vrdma lab exec", f"vrdma lab  exec --name {labs[1].name}"
+        ).replace("lab exec", f"lab exec --name {labs[0].name}")
+        assert "ssh " not in script.replace(".ssh ", "")
         output = manual.on_host(script, cwd=tmp_path).wait(LAB_TIMEOUT).stdout
     ranks = sorted(line for line in output.splitlines() if line.startswith("rank"))
     assert ranks == [f"rank {rank} of 4 on g{rank} is right" for rank in range(4)]

@@ -183,6 +183,8 @@ pub const CAPABILITIES: &[(&str, u64)] = &[
     ("raw_packet", abi::CAP_RAW_PACKET),
     ("tso", abi::CAP_TSO),
     ("path_migration", abi::CAP_PATH_MIGRATION),
+    ("odp", abi::CAP_ODP),
+    ("dmabuf", abi::CAP_DMABUF),
 ];
 
 #[cfg(test)]

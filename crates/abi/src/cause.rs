@@ -118,4 +118,8 @@ pub enum CauseCode {
     UplinkSilent = 53,
     /// A NAK came as a packet, which doesn't say why.
     PeerAnswer = 54,
+    /// A region that is paged on demand doesn't have the memory yet.
+    PageFault = 55,
+    /// Its program has no such memory there.
+    BadAddress = 56,
 }

@@ -111,6 +111,16 @@ pub enum Command {
     QueryInfiniband = 45,
     /// `ProcessMad` -> `ProcessMad`.
     ProcessMad = 46,
+    /// `RegOdpMr` -> `Created`, as for `RegMr`. From here on, the commands are of version 4.
+    RegOdpMr = 47,
+    /// `Object`, a QP -> `PageFault`.
+    QueryFault = 48,
+    /// `EndFault`.
+    EndFault = 49,
+    /// `MapPages` -> `PagesChanged`.
+    MapPages = 50,
+    /// `RegionRange` -> `PagesChanged`. On return the device no longer touches that memory.
+    UnmapPages = 51,
 }
 
 /// The guest's kernel is removing what a program has left behind. No fault rule applies.

@@ -8,7 +8,7 @@ use crate::ExtentList;
 /// Opens `Hello`: "rdma" in memory.
 pub const MAGIC: u32 = 0x616d_6472;
 /// The newest version of this interface.
-pub const ABI_VERSION: u16 = 3;
+pub const ABI_VERSION: u16 = 4;
 /// The oldest version of this interface that is still served.
 pub const ABI_VERSION_MIN: u16 = 1;
 /// The most ports on a device. Ports count from 1.
@@ -48,6 +48,10 @@ pub const CAP_RAW_PACKET: u64 = 1 << 11;
 pub const CAP_TSO: u64 = 1 << 12;
 /// Alternate paths.
 pub const CAP_PATH_MIGRATION: u64 = 1 << 13;
+/// On-demand paging.
+pub const CAP_ODP: u64 = 1 << 14;
+/// Regions of a dma-buf. The device takes no part in it.
+pub const CAP_DMABUF: u64 = 1 << 15;
 
 /// The driver's offer. Its layout is the same in every version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]

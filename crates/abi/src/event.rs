@@ -40,6 +40,8 @@ pub enum EventKind {
     Completion = 256,
     /// `QueryInfiniband` has another answer for a port.
     PortChange = 257,
+    /// A QP waits for memory, which `QueryFault` names.
+    PageFault = 258,
 }
 
 /// One event. The device fills each buffer of the event queue with as many as it has and as fit.

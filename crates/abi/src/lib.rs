@@ -10,6 +10,7 @@
 //! | `infiniband` | InfiniBand ports, and management datagrams |
 //! | `profile` | the part of a profile that the guest carries out |
 //! | `memory` | extent lists, regions and windows |
+//! | `paging` | regions that get their memory on demand |
 //! | `queue` | commands for completion queues, shared receive queues and queue pairs |
 //! | `flow` | steering rules for Ethernet frames |
 //! | `ring` | what lives in shared memory: doorbells, work requests and completions |
@@ -38,6 +39,7 @@ mod flow;
 mod infiniband;
 mod memory;
 mod opcode;
+mod paging;
 mod profile;
 mod program;
 mod queue;
@@ -53,6 +55,7 @@ pub use flow::*;
 pub use infiniband::*;
 pub use memory::*;
 pub use opcode::*;
+pub use paging::*;
 pub use profile::*;
 pub use program::*;
 pub use queue::*;

@@ -73,7 +73,7 @@ const VERBS: &[(&str, &[Command])] = &[
     ("dealloc_pd", &[Command::DeallocPd]),
     ("open_xrcd", &[Command::AllocXrcd]),
     ("close_xrcd", &[Command::DeallocXrcd]),
-    ("reg_mr", &[Command::RegMr]),
+    ("reg_mr", &[Command::RegMr, Command::RegOdpMr]),
     ("rereg_mr", &[Command::ReregMr]),
     ("alloc_mr", &[Command::AllocMr]),
     ("dereg_mr", &[Command::DeregMr]),

@@ -52,12 +52,12 @@ impl Call<'_> {
     }
 
     /// Checks that the PD can have one more region or window.
-    fn find_pd_for_key(&self, pd: u32) -> Result<PdHandle, Cause> {
+    pub(super) fn find_pd_for_key(&self, pd: u32) -> Result<PdHandle, Cause> {
         self.check_shared_room(Shared::Key)?;
         self.find::<Pd>(pd)
     }
 
-    fn add_key(&mut self, key: Key) -> Created {
+    pub(super) fn add_key(&mut self, key: Key) -> Created {
         self.count_shared(Shared::Key, 1);
         let objects = &mut self.hca.objects;
         objects.pds[key.pd].users += 1;
@@ -66,6 +66,19 @@ impl Call<'_> {
             number: MemoryKey::new(handle.raw(), 0).0,
             ..created(handle)
         }
+    }
+
+    /// No limit applies to a region that stands for all memory.
+    pub(super) fn check_addresses(
+        &self,
+        (iova, length): (u64, u64),
+        is_all: bool,
+    ) -> Result<(), Cause> {
+        if !is_all {
+            Cause::check_limit("max_mr_size", length, self.config.limits.max_mr_size)?;
+        }
+        let last = iova.checked_add(length.saturating_sub(1));
+        last.map(drop).ok_or(Cause::value("the iova", iova))
     }
 
     fn load_region(&self, request: &RegMr) -> Result<Region, Cause> {
@@ -82,19 +95,10 @@ impl Call<'_> {
         let mut extents = Extents::default();
         extents.load(&self.hca.ram, &request.extents, sparse)?;
         extents.shrink();
-        if !sparse {
-            let limit = self.config.limits.max_mr_size;
-            Cause::check_limit("max_mr_size", extents.length(), limit)?;
-        }
-        let last = extents.length().saturating_sub(1);
-        if request.iova.checked_add(last).is_none() {
-            return Err(Cause::value("the iova", request.iova));
-        }
+        self.check_addresses((request.iova, extents.length()), sparse)?;
         Ok(Region {
             extents,
-            fast_extents: None,
-            windows: 0,
-            _charge: charge,
+            ..Region::new(charge)
         })
     }
 
@@ -113,7 +117,9 @@ impl Call<'_> {
         check_flags(request.mask, REREG_TRANSLATION | REREG_PD | REREG_ACCESS)?;
         let handle = self.find::<Key>(request.mr)?;
         let key = &self.hca.objects.keys.table[handle];
-        let region = key.region().filter(|region| region.fast_extents.is_none());
+        let region = key
+            .region()
+            .filter(|it| it.fast_extents.is_none() && it.pages.is_none());
         let (Some(region), Some((iova, access))) = (region, key.rights()) else {
             return Err(Cause::value("the region to register again", request.mr));
         };
@@ -150,10 +156,8 @@ impl Call<'_> {
         Cause::check_limit("max_fast_reg_extents", request.max_extents, limit)?;
         let pd = self.find_pd_for_key(request.pd)?;
         let region = Region {
-            extents: Extents::default(),
             fast_extents: Some(request.max_extents),
-            windows: 0,
-            _charge: self.hca.objects.pages.charge(request.max_extents.into())?,
+            ..Region::new(self.hca.objects.pages.charge(request.max_extents.into())?)
         };
         Ok(self.add_key(Key::for_region(self.context, pd, region)))
     }

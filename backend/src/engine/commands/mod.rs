@@ -7,6 +7,7 @@ mod device;
 mod infiniband;
 mod memory;
 mod modify_qp;
+mod paging;
 mod program;
 mod qp;
 mod queues;
@@ -319,6 +320,11 @@ impl Call<'_> {
             Command::DeallocXrcd => self.dealloc_xrcd(object()?),
             Command::RegMr => replying!(self.reg_mr(&parse(body)?)),
             Command::ReregMr => self.rereg_mr(&parse(body)?),
+            Command::RegOdpMr => replying!(self.reg_odp_mr(&parse(body)?)),
+            Command::MapPages => replying!(self.map_pages(&parse(body)?)),
+            Command::UnmapPages => replying!(self.unmap_pages(&parse(body)?)),
+            Command::QueryFault => replying!(self.query_fault(object()?)),
+            Command::EndFault => self.end_fault(&parse(body)?),
             Command::AllocMr => replying!(self.alloc_mr(&parse(body)?)),
             Command::DeregMr => self.remove_key(object()?, true),
             Command::AllocMw => replying!(self.alloc_mw(&parse(body)?)),

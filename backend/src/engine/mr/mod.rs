@@ -3,13 +3,18 @@
 //! Every byte that the transport touches outside a ring has passed [`Keys::grant_locally`] or
 //! [`Keys::grant`].
 
+mod pages;
+mod region;
+
 use vrdma_abi::{BindOperands, RegOperands, Sge};
 
+pub use pages::PageTable;
+pub use region::{Grant, Region};
+
 use crate::engine::types::{
-    Access, Cause, Charge, ContextHandle, Handle, KeyHandle, MemoryKey, PdHandle, QpHandle, Table,
-    kind,
+    Access, Cause, ContextHandle, Handle, KeyHandle, MemoryKey, PdHandle, QpHandle, Table, kind,
 };
-use crate::memory::{Extents, GuestRam, Span};
+use crate::memory::{GuestRam, Span};
 
 /// Checks the access flags of a region.
 pub fn check_access_flags(flags: u32) -> Result<Access, Cause> {
@@ -69,16 +74,6 @@ impl View {
             None => outside(false, u64::MAX),
         }
     }
-}
-
-/// Memory that a key can lead to.
-pub struct Region {
-    pub extents: Extents,
-    /// The most extents of a fast registration; none if a command registered the region.
-    pub fast_extents: Option<u32>,
-    /// The number of windows bound to it.
-    pub windows: u32,
-    pub _charge: Charge,
 }
 
 #[derive(Clone, Copy)]
@@ -148,33 +143,8 @@ impl Key {
 
     /// Makes a region's key grant all of it.
     pub fn validate(&mut self, iova: u64, access: Access) {
-        let length = self.region().map(|region| region.extents.length());
+        let length = self.region().map(Region::length);
         self.view = length.map(|length| View::new(iova, length, access));
-    }
-}
-
-/// A range that a key was found to grant.
-pub struct Grant<'a> {
-    extents: &'a Extents,
-    offset: u64,
-    /// How far the key grants the same rights from the start of the range on.
-    reach: u64,
-}
-
-impl Grant<'_> {
-    /// The contiguous memory from the start of the range on, as far as the key grants it.
-    #[inline(always)]
-    pub fn first_span(&self) -> Option<Span> {
-        let span = self.extents.rest_of_run(self.offset)?;
-        let length = span.length.min(self.reach);
-        Some(Span { length, ..span })
-    }
-
-    /// Appends the spans of a part of the range.
-    #[inline(always)]
-    pub fn resolve(&self, offset: u32, length: u32, spans: &mut Vec<Span>) {
-        let offset = self.offset + u64::from(offset);
-        self.extents.resolve(offset, length.into(), spans);
     }
 }
 
@@ -220,7 +190,7 @@ impl Keys {
 
     /// Checks a whole local scatter/gather list.
     pub fn check_list(&self, sges: &[Sge], access: (PdHandle, Access)) -> Result<(), Cause> {
-        self.visit(sges, access, (0, u32::MAX), |_, _| {})
+        self.visit(sges, access, (0, u32::MAX), |_, _| Ok(()))
     }
 
     #[inline(always)]
@@ -229,7 +199,7 @@ impl Keys {
         sges: &[Sge],
         (pd, access): (PdHandle, Access),
         (mut offset, mut length): (u32, u32),
-        mut visit: impl FnMut(&Grant<'_>, (u32, u32)),
+        mut visit: impl FnMut(&Grant<'_>, (u32, u32)) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
         for sge in sges {
             let skipped = offset.min(sge.length);
@@ -240,8 +210,9 @@ impl Keys {
                 continue;
             }
             let range = (sge.address, (skipped + taken).into());
-            let grant = self.grant_locally(MemoryKey(sge.lkey), (pd, access), range)?;
-            visit(&grant, (skipped, taken));
+            let mut grant = self.grant_locally(MemoryKey(sge.lkey), (pd, access), range)?;
+            grant.wanted = grant.reach.min(sge.length.into());
+            visit(&grant, (skipped, taken))?;
         }
         Ok(())
     }
@@ -255,10 +226,13 @@ impl Keys {
         (address, length): (u64, u64),
     ) -> Result<Grant<'_>, Cause> {
         let (entry, view) = self.valid(key, pd)?;
-        let extents = &entry.region().ok_or(Cause::UnknownKey(key))?.extents;
+        let region = entry.region().ok_or(Cause::UnknownKey(key))?;
         let offset = view.admit(key, access, address, length)?;
         Ok(Grant {
-            extents,
+            region,
+            handle: Handle::from_raw(key.handle()),
+            access,
+            wanted: length,
             offset,
             reach: view.length - offset,
         })
@@ -274,7 +248,7 @@ impl Keys {
         (address, length): (u64, u64),
     ) -> Result<Grant<'_>, Cause> {
         let (entry, view) = self.valid(key, pd)?;
-        let (region, base) = match entry.target {
+        let (region, handle, base) = match entry.target {
             Target::Window {
                 binding: Some(binding),
                 ..
@@ -282,14 +256,21 @@ impl Keys {
                 if binding.qp.is_some_and(|bound| bound != qp) {
                     return Err(Cause::WrongPd(key));
                 }
-                (self.table[binding.region].region(), binding.offset)
+                (
+                    self.table[binding.region].region(),
+                    binding.region,
+                    binding.offset,
+                )
             }
-            _ => (entry.region(), 0),
+            _ => (entry.region(), Handle::from_raw(key.handle()), 0),
         };
-        let extents = &region.ok_or(Cause::UnknownKey(key))?.extents;
+        let region = region.ok_or(Cause::UnknownKey(key))?;
         let offset = view.admit(key, access, address, length)?;
         Ok(Grant {
-            extents,
+            region,
+            handle,
+            access,
+            wanted: length,
             offset: base + offset,
             reach: view.length - offset,
         })

@@ -9,6 +9,7 @@ mod hca;
 pub mod infiniband;
 pub mod link_state;
 pub mod notify;
+pub mod paging;
 mod port;
 mod qp;
 mod schedule;

@@ -6,6 +6,7 @@ use vrdma_abi::{
     CreateQp, MigrationState, QP_INTERFACE, QP_SIGNAL_ALL, QpAttributes, QpState, QpType,
 };
 
+use super::paging::Faults;
 use crate::engine::queue::{AnyRecvRing, AnySendRing, WorkRing};
 use crate::engine::transport::{Replies, Requester, Responder, Source, WqePool};
 use crate::engine::types::{
@@ -54,6 +55,8 @@ pub struct Qp {
     pub responder: Responder,
     /// Once a reliable request has come as a packet.
     pub replies: Option<Box<Replies>>,
+    /// Once it has had one.
+    pub(super) faults: Option<Box<Faults>>,
     /// The SRQ that the responder's receive came from. An XRC SRQ may be gone by now.
     pub receive_srq: Option<SrqHandle>,
     /// A request has arrived since the QP entered RTR.
@@ -99,6 +102,7 @@ impl Qp {
             requester: Requester::default(),
             responder: Responder::default(),
             replies: None,
+            faults: None,
             receive_srq: None,
             established: false,
             last_frame: (0, 0),
@@ -215,6 +219,7 @@ impl Qp {
         self.state = QpState::Reset;
         self.requester.reset(pool);
         (self.responder, self.replies, self.receive_srq, self.failure) = Default::default();
+        self.faults = None;
         (self.established, self.draining, self.migrated) = (false, false, false);
     }
 }

@@ -2,7 +2,7 @@
 
 use vrdma_abi::{Address, Counter, EventKind, QpState, QpType, WcStatus};
 
-use crate::engine::objects::{Hca, Qp, RecvSource, ResponderParts, completion, link_state};
+use crate::engine::objects::{Hca, Qp, RecvSource, ResponderParts, completion, link_state, paging};
 use crate::engine::transport::{Refusal, Responder, Target};
 use crate::engine::types::{
     Cause, Failure, Fault, Gid, Handle, Lid, MessageKind, PdHandle, QpHandle, QpNum, SrqHandle,
@@ -309,9 +309,22 @@ pub fn inject(
     }
 }
 
+/// Makes a refusal for want of a page into a page fault, and into what the sender then hears.
+#[cold]
+pub fn after_paging(hca: &mut Hca, handle: QpHandle, refusal: Refusal) -> Refusal {
+    let cause @ Cause::NotPresent(fault) = refusal.cause() else {
+        return refusal;
+    };
+    match paging::fault(hca, handle, fault) {
+        Ok(()) => Refusal::NotReady(cause),
+        Err(cause) => refusal.because(cause),
+    }
+}
+
 /// Carries out a refusal, and returns the response.
 #[cold]
 pub fn refuse(hca: &mut Hca, port: u8, handle: QpHandle, refusal: Refusal) -> Response {
+    let refusal = after_paging(hca, handle, refusal);
     let qp = &hca.objects.qps[handle];
     let (reliable, response) = (
         qp.kind.is_reliable(),

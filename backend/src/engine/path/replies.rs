@@ -19,7 +19,7 @@ use crate::memory::{Payload, Span};
 pub enum Backlog {
     /// They have had their half of the turn. The QP's own requests get the other.
     Budget,
-    /// The next hop or a capture has no room.
+    /// The next hop or a capture has no room, or a page is missing.
     Congested,
 }
 
@@ -96,7 +96,7 @@ fn send_one<'t>(
                 (departure.encoder(armed)).read_response((run, payload), reply.msn, frames);
             encoded.map_err(|error| Refusal::access(error.into()))
         });
-        match encoded {
+        match encoded.map_err(|refusal| receive::after_paging(hca, handle, refusal)) {
             Ok(()) => {
                 turn.spend(length);
                 turn.advanced = true;
@@ -114,6 +114,7 @@ fn send_one<'t>(
                     ..reply
                 }));
             }
+            Err(Refusal::NotReady(_)) => return Err(Backlog::Congested),
             // A late duplicate may find its region gone, which is nobody's fault.
             Err(refusal) if reply.is_duplicate => {
                 reply.body = Body::Refusal(Refusal::Drop(refusal.cause()))
@@ -181,5 +182,9 @@ fn carry_out(
     if let (Response::Nak(..), Some(replies)) = (response, &mut hca.objects.qps[handle].replies) {
         replies.queue.clear();
     }
-    (response.answer(MessageKind::Send), Some(refusal.cause()))
+    let cause = match response {
+        Response::Nak(_, cause) => cause,
+        _ => refusal.cause(),
+    };
+    (response.answer(MessageKind::Send), Some(cause))
 }

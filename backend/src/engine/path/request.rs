@@ -1,14 +1,16 @@
 //! What happens to a request whichever way it travels: it is fetched, checked, counted and completed.
 
+use std::time::Duration;
+
 use vrdma_abi::{EventKind, QpState, WcStatus};
 
 use super::gather;
 use super::points::{self, Request};
 use super::sender::{Sender, Served, Stop};
 use crate::engine::device::Contended;
-use crate::engine::objects::completion;
+use crate::engine::objects::{completion, paging};
 use crate::engine::queue::SendRing;
-use crate::engine::transport::{Progress, Requester, Segment, Wqe};
+use crate::engine::transport::{Progress, Requester, Segment, WaitReason, Wqe};
 use crate::engine::types::{Cause, Failure, MemoryKey, MessageKind, Operands, SendWr};
 
 /// Takes the next request from the ring if the QP is in RTS, and says whether it may send at all.
@@ -52,12 +54,31 @@ pub fn advance(
     sender.count_sent(kind, segment.last.into(), payload);
 }
 
+/// Has a request wait if all that it lacks is a page of its own memory. An error is its end.
+#[cold]
+pub fn await_page(
+    sender: &mut Sender,
+    progress: &mut Progress,
+    failure: Failure,
+) -> Result<(), Failure> {
+    let Cause::NotPresent(fault) = failure.cause else {
+        return Err(failure);
+    };
+    paging::fault(sender.hca, sender.handle, fault).map_err(Failure::with(failure.status))?;
+    progress.wait_until(Duration::MAX, sender.turn.peers.now, WaitReason::Paging);
+    Ok(())
+}
+
 /// Deals with a step that did not advance its request. Returns how the QP's service ends, if it does.
 #[inline]
 pub fn take_stop(sender: &mut Sender, wqe: &mut Wqe, stop: Stop) -> Option<Served> {
     match stop {
         Stop::Waiting => {}
-        Stop::Failed(failure) => wqe.progress.fail(failure),
+        Stop::Failed(failure) => {
+            if let Err(failure) = await_page(sender, &mut wqe.progress, failure) {
+                wqe.progress.fail(failure);
+            }
+        }
         Stop::Contended(Contended::TimedOut) | Stop::Congested => {
             wqe.progress.postpone(sender.hca.clock.now())
         }

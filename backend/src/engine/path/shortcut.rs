@@ -66,7 +66,7 @@ impl Granted {
                 let span = grant.first_span()?;
                 if span.length < length.into() {
                     many.clear();
-                    grant.resolve(0, length, many);
+                    grant.resolve(0, length, many).ok()?;
                     return Some(many);
                 }
                 *self = Self { key, address, span };

@@ -243,7 +243,12 @@ pub fn take_response(
         Err(failure) => {
             let is_rnr = failure.status == WcStatus::RnrRetryExcErr;
             port.count(Counter::RnrNaksReceived, is_rnr.into());
-            give_up(sender, requester, failure);
+            let oldest = requester.unacknowledged();
+            match oldest.map(|wqe| request::await_page(sender, &mut wqe.progress, failure)) {
+                Some(Ok(())) => requester.ask_again(),
+                Some(Err(failure)) => give_up(sender, requester, failure),
+                None => give_up(sender, requester, failure),
+            }
         }
     }
     while sender.qp().is_sending()

@@ -107,7 +107,8 @@ impl Requester {
     /// The oldest request that is kept from going on: since when, for what, and why.
     pub fn delay(&self) -> Option<(&Wqe, (Duration, &'static str, Cause))> {
         let unacknowledged = self.outstanding().find(|wqe| !wqe.progress.is_done());
-        (unacknowledged.zip(self.window_delay()))
+        let is_paging = |wqe: &&Wqe| wqe.progress.wait_reason() == Some(WaitReason::Paging);
+        ((unacknowledged.filter(|wqe| !is_paging(wqe))).zip(self.window_delay()))
             .or_else(|| (self.outstanding()).find_map(|wqe| Some((wqe, wqe.progress.delay()?))))
     }
 

@@ -59,6 +59,17 @@ impl Refusal {
         }
     }
 
+    /// The same refusal for another reason.
+    pub fn because(mut self, other: Cause) -> Self {
+        let (Self::Drop(cause)
+        | Self::NotReady(cause)
+        | Self::Request(.., cause)
+        | Self::Receive(Failure { cause, .. })
+        | Self::Fatal(cause)) = &mut self;
+        *cause = other;
+        self
+    }
+
     /// What a reliable QP answers.
     pub fn response(self, min_rnr_timer: u8) -> Response {
         match self {
@@ -110,9 +121,8 @@ impl Target<'_> {
         if range.length > 0 {
             let (through, bytes) = ((self.pd, self.handle), (range.address, range.length.into()));
             let grant = self.keys.grant(range.rkey, through, access, bytes);
-            grant
-                .map_err(Refusal::access)?
-                .resolve(offset, length, spans);
+            let found = grant.and_then(|grant| grant.resolve(offset, length, spans));
+            found.map_err(Refusal::access)?;
         }
         Ok(())
     }

@@ -60,6 +60,14 @@ impl Retries {
         self.timeouts == 0 && !self.unanswered
     }
 
+    /// What the responder lacked then.
+    pub fn awaited(&self) -> &'static str {
+        match self.cause {
+            Cause::NotPresent(_) => "for memory",
+            _ => "for a receive",
+        }
+    }
+
     /// Counts the time-out of the last try.
     pub fn end_timeout(&mut self, attributes: &QpAttributes) -> Result<(), Failure> {
         if self.timeouts >= attributes.retry_count {
@@ -75,7 +83,9 @@ impl Retries {
         (timer, cause): (u8, Cause),
         attributes: &QpAttributes,
     ) -> Result<Duration, Failure> {
-        if attributes.rnr_retry != RNR_FOR_EVER {
+        // An emulated guest takes far longer for a page fault than a host does, so each counts once.
+        let is_same_fault = self.rnr_naks > 0 && matches!(cause, Cause::NotPresent(_));
+        if attributes.rnr_retry != RNR_FOR_EVER && !is_same_fault {
             if self.rnr_naks >= attributes.rnr_retry {
                 return Err(Failure::with(WcStatus::RnrRetryExcErr)(cause));
             }

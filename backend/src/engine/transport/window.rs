@@ -335,6 +335,14 @@ impl Requester {
         }
     }
 
+    /// Goes back without using a retry, for a response that can't be stored yet.
+    pub fn ask_again(&mut self) {
+        if let Some(window) = &mut self.window {
+            window.go_back();
+            (window.timeout_at, window.recovering) = (None, true);
+        }
+    }
+
     /// Has nothing follow the last run until that has been answered or has timed out.
     pub fn stall(&mut self) {
         if let Some(window) = &mut self.window {
@@ -399,7 +407,7 @@ impl Requester {
         let window = (self.window.as_deref()).filter(|it| it.end != it.unacknowledged)?;
         Some(match window.retries {
             Some(retries) if retries.is_not_ready() => {
-                (window.since, "for a receive", retries.cause)
+                (window.since, retries.awaited(), retries.cause)
             }
             _ => (
                 window.since,

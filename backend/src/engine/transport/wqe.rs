@@ -44,6 +44,8 @@ pub enum WaitReason {
     /// The fault rule with this number.
     Rule(u32),
     Chaos,
+    /// The end of its QP's page fault.
+    Paging,
 }
 
 #[derive(Clone, Copy)]
@@ -161,10 +163,13 @@ impl Progress {
                 }),
                 _,
             ) => Some((since, "for its turn", Cause::injected(rule))),
+            (Some(wait), _) if wait.reason == WaitReason::Paging => {
+                Some((wait.since, "for memory", Cause::PageFault))
+            }
             (_, Some(retries)) if retries.unanswered => {
                 Some((retries.since, "for an answer", retries.cause))
             }
-            (_, retries) => retries.map(|retries| (retries.since, "for a receive", retries.cause)),
+            (_, retries) => retries.map(|it| (it.since, it.awaited(), it.cause)),
         }
     }
 

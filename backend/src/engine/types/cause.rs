@@ -2,7 +2,7 @@
 
 use std::mem::discriminant;
 
-use vrdma_abi::{CauseCode, QpState, QpType};
+use vrdma_abi::{CauseCode, PageFault, QpState, QpType};
 
 use super::{Access, Gid, Lid, Mac, MemoryKey, Pkey, Protocol, Psn, QpAttrMask, QpNum};
 use crate::memory::{ExtentError, MemoryError, Unmapped};
@@ -192,6 +192,16 @@ pub enum Cause {
     PeerAnswer,
     #[error("more frames came than the device could take")]
     Overflow,
+    #[error("region {} is paged on demand, and had no page there yet", MemoryKey(.0.key))]
+    NotPresent(PageFault),
+    #[error("the guest's kernel has yet to answer its page fault")]
+    PageFault,
+    #[error("region {key} is paged on demand, and its program has no {}memory at {address:#x}", if *.writable { "writable " } else { "" })]
+    BadAddress {
+        key: MemoryKey,
+        address: u64,
+        writable: bool,
+    },
 }
 
 impl Cause {
@@ -260,6 +270,7 @@ impl Cause {
                     Self::PortNotActive(_) | Self::ManagerRestarting => CauseCode::NoManager,
                     Self::NoSuchLid(_) | Self::UnknownStation(_) => CauseCode::NoRoute,
                     Self::Routed { .. } => CauseCode::NoDestinationGid,
+                    Self::NotPresent(_) => CauseCode::PageFault,
                     Self::Overflow => CauseCode::PacketsLost,
                     Self::WrongPeerLid { .. } => CauseCode::WrongPeer,
                     Self::Truncated => CauseCode::Unmapped,
@@ -274,7 +285,7 @@ impl Cause {
             PortDown NoSourceGid NoRoute NoDestinationGid PeerPaused NoSuchQp PeerState WrongPeer
             Psn Qkey PathMtu PortMtu XrcSrq CqOverrun Flushed Offload Injected ProgramEnded
             ProgramStopped Disconnected NoListener Rejected Pkey NoPath Icrc PacketsLost
-            UplinkSilent PeerAnswer
+            UplinkSilent PeerAnswer PageFault BadAddress
         }
     }
 

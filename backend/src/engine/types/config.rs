@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vrdma_abi::{CAP_PATH_MIGRATION, Limits};
+use vrdma_abi::{CAP_DMABUF, Limits};
 use vrdma_control::Profile;
 
 use super::{Behavior, SubnetConfig, table};
@@ -42,7 +42,7 @@ pub const DEFAULT_LIMITS: Limits = Limits {
 pub const DEFAULT_MAX_EVENTS: u32 = 1 << 20;
 
 /// Every `CAP_*` bit that the engine implements.
-pub const ALL_CAPABILITIES: u64 = (CAP_PATH_MIGRATION << 1) - 1;
+pub const ALL_CAPABILITIES: u64 = (CAP_DMABUF << 1) - 1;
 
 /// Describes one guest's device.
 #[derive(Clone, Debug)]

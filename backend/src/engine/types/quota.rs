@@ -37,6 +37,15 @@ impl PageQuota {
     }
 }
 
+impl Charge {
+    pub fn resize(&mut self, pages: u64) -> Result<(), Cause> {
+        let left = (self.left.load(Ordering::Relaxed) + self.pages).checked_sub(pages);
+        (self.left).store(left.ok_or(Cause::Quota("max_pages"))?, Ordering::Relaxed);
+        self.pages = pages;
+        Ok(())
+    }
+}
+
 impl Drop for Charge {
     fn drop(&mut self) {
         self.left.fetch_add(self.pages, Ordering::Relaxed);
