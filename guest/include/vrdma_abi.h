@@ -27,6 +27,9 @@
 // The newest version of this interface.
 #define VRDMA_ABI_VERSION 4
 
+// The oldest version in which the driver helps the sanitizer.
+#define VRDMA_ABI_VERSION_SANITIZER 4
+
 // The oldest version of this interface that is still served.
 #define VRDMA_ABI_VERSION_MIN 1
 
@@ -95,6 +98,9 @@
 
 // In the reply: a fault rule waits for this context's `CallQueryGid`.
 #define VRDMA_CONTEXT_REPORTS_GIDS (1ULL << 1)
+
+// In the reply: the sanitizer is on.
+#define VRDMA_CONTEXT_SANITIZED (1ULL << 3)
 
 // The port offers RoCE v1 GIDs.
 #define VRDMA_PROTOCOL_ROCE_V1 (1ULL << 0)
@@ -402,6 +408,9 @@
 // Where its seven source path bits start.
 #define VRDMA_RXE_AH_PATH_BITS_SHIFT 20
 
+// The most bytes in the text of a place.
+#define VRDMA_PLACE_BYTES 256
+
 // The cause of a failure: in replies, in events, and as a completion's `vendor_err`. A flushed
 // request carries the cause that failed its QP. Later versions may add causes.
 enum vrdma_cause_code {
@@ -519,6 +528,8 @@ enum vrdma_cause_code {
 	VRDMA_CAUSE_CODE_PAGE_FAULT = 55,
 	// Its program has no such memory there.
 	VRDMA_CAUSE_CODE_BAD_ADDRESS = 56,
+	// The sanitizer has found something. Nothing fails for it.
+	VRDMA_CAUSE_CODE_MISUSE = 57,
 };
 
 // What a request asks for. Each line names the body of the request and, after "->", of the reply.
@@ -535,7 +546,7 @@ enum vrdma_command {
 	VRDMA_COMMAND_SET_GID = 5,
 	// `PortNumber` -> `Counters`.
 	VRDMA_COMMAND_QUERY_COUNTERS = 6,
-	// `CreateContext` -> `Created`, whose number is `CONTEXT_REPORTS_GIDS` or zero.
+	// `CreateContext` -> `Created`, whose number has `CONTEXT_REPORTS_GIDS` and `CONTEXT_SANITIZED`.
 	VRDMA_COMMAND_CREATE_CONTEXT = 7,
 	// `Object`.
 	VRDMA_COMMAND_DESTROY_CONTEXT = 8,
@@ -629,6 +640,14 @@ enum vrdma_command {
 	VRDMA_COMMAND_MAP_PAGES = 50,
 	// `RegionRange` -> `PagesChanged`. On return the device no longer touches that memory.
 	VRDMA_COMMAND_UNMAP_PAGES = 51,
+	// No body. The sanitizer looks at the context's `Notice`, and at the sends that it has posted.
+	VRDMA_COMMAND_SYNC = 52,
+	// `Place` -> `Created`, whose number stands for it in this context; zero if there is no room.
+	VRDMA_COMMAND_REPORT_PLACE = 53,
+	// `ReportedMisuse`.
+	VRDMA_COMMAND_REPORT_MISUSE = 54,
+	// `RegionRange`. The program no longer has that part of a pinned region at its address.
+	VRDMA_COMMAND_REPORT_STALE = 55,
 };
 
 // An index into `Counters`. "Messages" are whole RDMA operations; "frames" are Ethernet frames, or the messages of IPoIB.
@@ -771,6 +790,34 @@ enum vrdma_migration_state {
 	VRDMA_MIGRATION_STATE_ARMED = 2,
 };
 
+// What the sanitizer can find.
+enum vrdma_misuse_kind {
+	// The buffer of a SEND or a WRITE has changed before its completion.
+	VRDMA_MISUSE_KIND_SEND_BUFFER_CHANGED = 0,
+	// The buffer of a receive, a READ or an atomic was written before its completion.
+	VRDMA_MISUSE_KIND_RECEIVE_BUFFER_WRITTEN = 1,
+	// A region was used after its memory had been unmapped or replaced.
+	VRDMA_MISUSE_KIND_STALE_REGION = 2,
+	// A region was deregistered while a request used it.
+	VRDMA_MISUSE_KIND_REGION_IN_USE = 3,
+	// A send queue is full, and none of its requests is signaled. The guest reports it.
+	VRDMA_MISUSE_KIND_NOTHING_SIGNALED = 4,
+	// More completions are due than their queue holds.
+	VRDMA_MISUSE_KIND_CQ_TOO_SMALL = 5,
+	// A completion queue's events were not acknowledged. The guest reports it, with their number.
+	VRDMA_MISUSE_KIND_UNACKNOWLEDGED_EVENTS = 6,
+	// A program waits for the event of a completion that came before arming. The guest reports it.
+	VRDMA_MISUSE_KIND_MISSED_COMPLETION = 7,
+	// A kernel request's buffer was never mapped for DMA. The guest reports it.
+	VRDMA_MISUSE_KIND_DMA_NOT_MAPPED = 8,
+	// It was unmapped before the request's completion. The guest reports it.
+	VRDMA_MISUSE_KIND_DMA_UNMAPPED_EARLY = 9,
+	// A program has left objects behind.
+	VRDMA_MISUSE_KIND_LEAK = 10,
+	// Two QPs have written the same bytes, in no certain order.
+	VRDMA_MISUSE_KIND_OVERLAPPING_WRITES = 11,
+};
+
 // The network header of a datagram, numbered as RoCE adapters report it in a completion's `sl`.
 enum vrdma_network {
 	// A GRH.
@@ -781,6 +828,18 @@ enum vrdma_network {
 	VRDMA_NETWORK_ROCE_V2_IPV4 = 2,
 	// A GRH if the completion has `WC_GRH`. Connected receives on InfiniBand have this value too.
 	VRDMA_NETWORK_INFINIBAND = 3,
+};
+
+// What a program has just done. Each line says what `Notice::number` names.
+enum vrdma_notice_kind {
+	// It has posted to this QP.
+	VRDMA_NOTICE_KIND_POSTED = 0,
+	// It has posted to this SRQ.
+	VRDMA_NOTICE_KIND_POSTED_TO_SRQ = 1,
+	// It has made the region with this key.
+	VRDMA_NOTICE_KIND_REGISTERED = 2,
+	// It polls or arms a CQ, so its requests may go. No number.
+	VRDMA_NOTICE_KIND_WAITS = 3,
 };
 
 // What has become of a program.
@@ -1414,6 +1473,27 @@ struct vrdma_device_info {
 	struct vrdma_limits limits;
 };
 
+// Part of a context's doorbell area. The program fills in the first four words, `sequence` last,
+// and waits until `seen` has that value. `Sync` has the device look at once.
+struct vrdma_notice {
+	// One more than in the last notice.
+	__u32 sequence;
+	// A `NoticeKind`.
+	__u32 kind;
+	// What it is about.
+	__u32 number;
+	// From `ReportPlace`, or zero.
+	__u32 place;
+	// Must be zero.
+	__u8 reserved[48];
+	// The device writes it.
+	__u32 seen;
+	// The driver's own. Nonzero while it has news for the device, which its `Sync` brings.
+	__u32 unsettled;
+	// Must be zero.
+	__u8 reserved2[56];
+};
+
 // A context's doorbells. To ring doorbell `d`, store 1 to `queues[d]`, `groups[d / 64]` and
 // `summary[d / 4096]` in that order; then, after a full barrier, read `sleep`.
 struct vrdma_doorbell_area {
@@ -1424,7 +1504,11 @@ struct vrdma_doorbell_area {
 	// Nonzero if one of 64 groups may have been rung.
 	__u8 summary[VRDMA_DOORBELL_FANOUT];
 	// Must be zero.
-	__u8 reserved2[3904];
+	__u8 reserved2[64];
+	// For a context with `CONTEXT_SANITIZED`.
+	struct vrdma_notice notice;
+	// Must be zero.
+	__u8 reserved3[3712];
 	// Nonzero if one of 64 doorbells may have been rung.
 	__u8 groups[VRDMA_DOORBELL_GROUPS];
 	// Nonzero if the queue wants attention.
@@ -1667,6 +1751,12 @@ struct vrdma_pages_changed {
 	__u64 bytes;
 };
 
+// A place in a program's source.
+struct vrdma_place {
+	// As people would write it, padded with zeros.
+	__u8 text[VRDMA_PLACE_BYTES];
+};
+
 // The reply to `Ping`.
 struct vrdma_pong {
 	// The clock of completion timestamps: nanoseconds since 1970, never stepping.
@@ -1825,6 +1915,22 @@ struct vrdma_reply_header {
 	__u16 cause;
 	// Must be zero.
 	__u32 reserved;
+};
+
+// A misuse that only the guest can see.
+struct vrdma_reported_misuse {
+	// That of the request concerned.
+	__u64 wr_id;
+	// The address of its buffer, or a count.
+	__u64 value;
+	// Its QP's number.
+	__u32 qp_num;
+	// From `ReportPlace`, or zero.
+	__u32 place;
+	// A `MisuseKind`.
+	__u8 kind;
+	// Must be zero.
+	__u8 reserved[7];
 };
 
 // Starts the device-readable part of a command. The body follows.

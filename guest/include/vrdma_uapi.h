@@ -48,7 +48,7 @@ struct vrdma_alloc_context_req {
 struct vrdma_alloc_context_resp {
 	__aligned_u64 capabilities;
 	__u32 profile;
-	/* VRDMA_CONTEXT_REPORTS_GIDS, or zero. */
+	/* VRDMA_CONTEXT_REPORTS_GIDS and VRDMA_CONTEXT_SANITIZED. */
 	__u32 flags;
 	/* Last, so that it can grow. */
 	struct vrdma_limits limits;
@@ -60,11 +60,18 @@ enum vrdma_methods {
 	VRDMA_METHOD_REPORT_CALL = 1 << 12,
 	/* Takes a struct vrdma_refusal. */
 	VRDMA_METHOD_REPORT_REFUSAL,
+	/* The rest is for the sanitizer. This one takes nothing. */
+	VRDMA_METHOD_SYNC,
+	/* Takes a struct vrdma_place, and gives its number as a __u32. */
+	VRDMA_METHOD_REPORT_PLACE,
+	/* Takes a struct vrdma_reported_misuse. */
+	VRDMA_METHOD_REPORT_MISUSE,
 };
 
 enum vrdma_method_attributes {
 	VRDMA_ATTR_REPORT = 1 << 12,
 	VRDMA_ATTR_REPORT_ERROR,
+	VRDMA_ATTR_REPORT_PLACE,
 };
 
 /* Filled only if the caller leaves room for it, since it costs a command. */

@@ -80,6 +80,9 @@ static inline void compat_ignore_port_event(struct ib_device *ibdev,
 #define COMPAT_DMABUF 0
 #endif
 #define COMPAT_ODP IS_ENABLED(CONFIG_INFINIBAND_ON_DEMAND_PAGING)
+/* Whether a driver can see DMA mappings. The interval tree comes with paging. */
+#define COMPAT_DMA_OPS \
+	(COMPAT_ODP && (IS_ENABLED(CONFIG_ARCH_HAS_DMA_OPS) || IS_ENABLED(CONFIG_DMA_OPS)))
 
 #ifndef HAVE_UMEM_GET_VA
 #define ib_umem_get_va ib_umem_get

@@ -347,9 +347,14 @@ int vrdma_register(struct vrdma_dev *dev)
 	if (err)
 		goto release_netdevs;
 
-	/* With no DMA device, the kernel's users give us virtual addresses. */
+	if (COMPAT_DMA_OPS && vrdma_is_sanitized(&dev->kernel)) {
+		err = vrdma_dma_start(dev);
+		if (err)
+			goto release_netdevs;
+	}
+	/* With no DMA device, or ours, the kernel's users give us virtual addresses. */
 	snprintf(name, sizeof(name), "vrdma%d", dev->index);
-	err = ib_register_device(ibdev, name, NULL);
+	err = ib_register_device(ibdev, name, dev->dma ? dev->alias : NULL);
 	if (err)
 		goto release_netdevs;
 	/* In case uverbs has not taken the device. */

@@ -120,6 +120,11 @@ static void *vrdma_doorbell_address(const struct vrdma_context *ctx, size_t offs
 	       offset_in_page(offset);
 }
 
+struct vrdma_notice *vrdma_notice(const struct vrdma_context *ctx)
+{
+	return vrdma_doorbell_address(ctx, VRDMA_DOORBELL_AT(notice, 0));
+}
+
 static void vrdma_doorbell_set(const struct vrdma_context *ctx, size_t offset)
 {
 	u8 *byte = vrdma_doorbell_address(ctx, offset);

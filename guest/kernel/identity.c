@@ -8,7 +8,7 @@
 #include <linux/dma-mapping.h>
 #include <linux/pci.h>
 
-#include "vrdma.h"
+#include "verbs.h"
 
 static ssize_t modalias_show(struct device *device,
 			     struct device_attribute *attr, char *text)
@@ -115,6 +115,8 @@ void vrdma_alias_remove(struct vrdma_dev *dev)
 {
 	size_t i;
 
+	if (vrdma_watches_dma(dev))
+		vrdma_dma_stop(dev);
 	for (i = 0; i < ARRAY_SIZE(vrdma_child_entries); i++)
 		sysfs_remove_link(&vrdma_parent(dev)->kobj, vrdma_child_entries[i]);
 	device_unregister(dev->alias);

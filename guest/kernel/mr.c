@@ -116,6 +116,7 @@ static struct ib_mr *vrdma_reg_memory(struct ib_pd *ibpd, u64 start, u64 length,
 {
 	struct vrdma_extents extents = {};
 	struct ib_umem *umem;
+	struct ib_mr *ibmr;
 	int err;
 
 	if (COMPAT_ODP && (access & IB_ACCESS_ON_DEMAND))
@@ -126,7 +127,13 @@ static struct ib_mr *vrdma_reg_memory(struct ib_pd *ibpd, u64 start, u64 length,
 	if (IS_ERR(umem))
 		return ERR_CAST(umem);
 	err = vrdma_extents_add_umem(&extents, umem, 0, length);
-	return vrdma_reg_umem(ibpd, umem, &extents, err, iova, access);
+	ibmr = vrdma_reg_umem(ibpd, umem, &extents, err, iova, access);
+	if (IS_ERR(ibmr) || !COMPAT_ODP || !vrdma_is_sanitized(to_vpd(ibpd)->id.ctx))
+		return ibmr;
+	err = vrdma_stale_watch_start(to_vmr(ibmr));
+	if (err)
+		vrdma_dereg_mr(ibmr, NULL);
+	return err ? ERR_PTR(err) : ibmr;
 }
 
 struct ib_mr *vrdma_reg_user_mr(struct ib_pd *ibpd, u64 start, u64 length,
@@ -159,10 +166,12 @@ struct ib_mr *vrdma_reg_dmabuf_mr(struct ib_pd *ibpd, u64 offset, u64 length,
 		return ERR_CAST(dmabuf);
 	offset = offset_in_page(offset);
 	for_each_sgtable_dma_sg(&dmabuf->umem.sgt_append.sgt, sg, i) {
-		u64 piece = min(length, sg_dma_len(sg) - offset);
+		u64 address = sg_dma_address(sg), piece = min(length, sg_dma_len(sg) - offset);
 
+		if (vrdma_watches_dma(to_vdev(ibpd->device)))
+			address = virt_to_phys((void *)(uintptr_t)address);
 		if (piece && !err)
-			err = vrdma_extents_add(&extents, sg_dma_address(sg) + offset, piece);
+			err = vrdma_extents_add(&extents, address + offset, piece);
 		length -= piece;
 		offset = 0;
 	}
@@ -229,6 +238,8 @@ struct ib_mr *vrdma_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start,
 			goto out;
 	}
 
+	if (COMPAT_ODP && repin)
+		vrdma_stale_watch_stop(mr);
 	request.region.pd = to_vpd(ibpd)->id.handle;
 	request.region.access = vrdma_access(access);
 	request.region.iova = iova;
@@ -240,6 +251,9 @@ struct ib_mr *vrdma_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start,
 	mr->access = access;
 	if (repin)
 		swap(mr->umem, umem);
+	/* It is too late to fail. */
+	if (COMPAT_ODP && repin && vrdma_is_sanitized(mr->id.ctx))
+		vrdma_stale_watch_start(mr);
 out:
 	vrdma_extents_free(&extents);
 	ib_umem_release(umem);
@@ -333,6 +347,8 @@ int vrdma_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 	struct vrdma_mr *mr = to_vmr(ibmr);
 	int err;
 
+	if (COMPAT_ODP)
+		vrdma_stale_watch_stop(mr);
 	if (COMPAT_ODP && mr->odp)
 		err = vrdma_odp_deregister(mr, udata);
 	else

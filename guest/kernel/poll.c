@@ -69,6 +69,7 @@ static void vrdma_read_completion(const struct vrdma_completion *entry,
 				  struct ib_wc *wc)
 {
 	struct vrdma_qp *qp = (struct vrdma_qp *)(uintptr_t)entry->cookie;
+	struct vrdma_work_queue *queue;
 
 	*wc = (struct ib_wc){
 		.wr_id = entry->wr_id,
@@ -99,10 +100,12 @@ static void vrdma_read_completion(const struct vrdma_completion *entry,
 	else if (entry->flags & VRDMA_WC_GRH)
 		vrdma_read_datagram(entry, wc);
 
-	if (entry->queue == VRDMA_WC_QUEUE_SEND)
-		vrdma_free_slots(&qp->send, entry->index + 1);
-	else if (entry->queue == VRDMA_WC_QUEUE_RECV)
-		vrdma_free_slots(&qp->recv, entry->index + 1);
+	if (entry->queue > VRDMA_WC_QUEUE_RECV)
+		return;
+	queue = entry->queue == VRDMA_WC_QUEUE_SEND ? &qp->send : &qp->recv;
+	if (vrdma_watches_dma(qp->id.ctx->dev) && !entry->status)
+		vrdma_dma_check_request(qp->ibqp.pd, queue, entry->index, 0);
+	vrdma_free_slots(queue, entry->index + 1);
 }
 
 static bool vrdma_has_requests(struct vrdma_work_queue *queue)

@@ -214,6 +214,8 @@ int vrdma_post_send(struct ib_qp *ibqp, const struct ib_send_wr *wr,
 			*bad_wr = wr;
 			break;
 		}
+		if (vrdma_watches_dma(dev))
+			vrdma_dma_check_request(ibqp->pd, queue, queue->head, _RET_IP_);
 		vrdma_publish(queue, &entry->stamp);
 	}
 	spin_unlock_irqrestore(&queue->lock, flags);
@@ -225,9 +227,9 @@ int vrdma_post_send(struct ib_qp *ibqp, const struct ib_send_wr *wr,
 }
 
 /* @tail is the oldest index in use, which another CPU or the device writes. */
-static int vrdma_post_receives(struct vrdma_work_queue *queue, u32 *tail,
-			       const struct ib_recv_wr *wr,
-			       const struct ib_recv_wr **bad_wr)
+static int vrdma_post_receives(struct ib_pd *pd, struct vrdma_work_queue *queue,
+			       u32 *tail, const struct ib_recv_wr *wr,
+			       const struct ib_recv_wr **bad_wr, unsigned long caller)
 {
 	unsigned long flags;
 	int err = 0;
@@ -249,6 +251,8 @@ static int vrdma_post_receives(struct vrdma_work_queue *queue, u32 *tail,
 		entry->count = wr->num_sge;
 		entry->wr_id = wr->wr_id;
 		vrdma_write_sges(entry + 1, wr->sg_list, wr->num_sge);
+		if (vrdma_watches_dma(to_vdev(pd->device)))
+			vrdma_dma_check_request(pd, queue, queue->head, caller);
 		vrdma_publish(queue, &entry->stamp);
 	}
 	spin_unlock_irqrestore(&queue->lock, flags);
@@ -266,7 +270,7 @@ int vrdma_post_recv(struct ib_qp *ibqp, const struct ib_recv_wr *wr,
 		*bad_wr = wr;
 		return -EINVAL;
 	}
-	err = vrdma_post_receives(&qp->recv, &qp->recv.tail, wr, bad_wr);
+	err = vrdma_post_receives(ibqp->pd, &qp->recv, &qp->recv.tail, wr, bad_wr, _RET_IP_);
 
 	/* Either a flush under way sees the entries, or we see the flush. */
 	virt_mb();
@@ -283,5 +287,6 @@ int vrdma_post_srq_recv(struct ib_srq *ibsrq, const struct ib_recv_wr *wr,
 	struct vrdma_srq *srq = to_vsrq(ibsrq);
 	struct vrdma_srq_control *control = srq->buffer.memory;
 
-	return vrdma_post_receives(&srq->queue, &control->consumer, wr, bad_wr);
+	return vrdma_post_receives(ibsrq->pd, &srq->queue, &control->consumer, wr, bad_wr,
+				   _RET_IP_);
 }

@@ -41,6 +41,11 @@ struct ib_device_ops probe = { .report_port_event = NULL };
 struct ib_dmah probe;
 #endif
 
+#ifdef PROBE_DMA_MAP_PHYS
+#include <linux/dma-map-ops.h>
+struct dma_map_ops probe = { .map_phys = NULL };
+#endif
+
 #ifdef PROBE_RESIZE_USER_CQ
 #include <rdma/ib_verbs.h>
 struct ib_device_ops probe = { .resize_user_cq = NULL };

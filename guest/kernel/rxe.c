@@ -424,5 +424,8 @@ int vrdma_rxe_doorbell(struct vrdma_qp *qp)
 	if (unlikely(state < IB_QPS_RTS))
 		return vrdma_rxe_refuse_sends(qp, state);
 	vrdma_ring_doorbell(qp->id.ctx, qp->doorbell);
+	/* So that the sanitizer sees the buffers as they were posted. */
+	if (vrdma_is_sanitized(qp->id.ctx))
+		vrdma_sync(qp->id.ctx);
 	return 0;
 }

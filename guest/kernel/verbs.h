@@ -34,6 +34,7 @@ struct vrdma_mr {
 	/* A program's region: pinned, or paged on demand. */
 	struct ib_umem *umem;
 	struct vrdma_odp *odp;
+	struct vrdma_stale_watch *watch;
 	int access;
 
 	/* A region for fast registration, as last mapped. */
@@ -257,7 +258,17 @@ struct ib_mr *vrdma_reg_dm_mr(struct ib_pd *ibpd, struct ib_dm *ibdm,
 			      struct ib_dm_mr_attr *attr,
 			      struct uverbs_attr_bundle *attrs);
 
-/* odp.c, which is there only with COMPAT_ODP */
+/* dma.c, which like the next two is there only with COMPAT_ODP */
+int vrdma_dma_start(struct vrdma_dev *dev);
+void vrdma_dma_stop(struct vrdma_dev *dev);
+void vrdma_dma_check_request(const struct ib_pd *pd, const struct vrdma_work_queue *queue,
+			     u32 index, unsigned long caller);
+
+/* stale.c */
+int vrdma_stale_watch_start(struct vrdma_mr *mr);
+void vrdma_stale_watch_stop(struct vrdma_mr *mr);
+
+/* odp.c */
 void vrdma_qp_fault_work(struct work_struct *work);
 int vrdma_advise_mr(struct ib_pd *ibpd, enum ib_uverbs_advise_mr_advice advice, u32 flags,
 		    struct ib_sge *sges, u32 count, struct uverbs_attr_bundle *attrs);

@@ -65,6 +65,9 @@ struct vrdma_context {
 	unsigned long switches;
 	struct list_head programs_entry;
 
+	/* How many of its regions stale.c has yet to look at. */
+	atomic_t stale_checks;
+
 	/* It is one of Soft-RoCE's provider, which maps its rings. */
 	bool rxe;
 	/* From a number to its vrdma_mapping. */
@@ -121,6 +124,8 @@ struct vrdma_dev {
 	struct virtio_device *vdev;
 	/* The RDMA device's parent: see identity.c. */
 	struct device *alias;
+	/* Only under the sanitizer, and then the alias is the DMA device too. */
+	struct vrdma_dma *dma;
 	/* The N of vrdmaN. */
 	int index;
 	struct vrdma_device_info info;
@@ -179,6 +184,16 @@ static inline bool vrdma_has(const struct vrdma_dev *dev, u64 capabilities)
 static inline bool vrdma_profile_has(const struct vrdma_dev *dev, u32 bit)
 {
 	return dev->info.profile & bit;
+}
+
+static inline bool vrdma_is_sanitized(const struct vrdma_context *ctx)
+{
+	return ctx->flags & VRDMA_CONTEXT_SANITIZED;
+}
+
+static inline bool vrdma_watches_dma(const struct vrdma_dev *dev)
+{
+	return COMPAT_DMA_OPS && unlikely(dev->dma);
 }
 
 static inline bool vrdma_failed(const struct vrdma_dev *dev)
@@ -302,6 +317,7 @@ int vrdma_context_create(struct vrdma_context *ctx, u32 flags);
 void vrdma_doorbells_free(struct vrdma_doorbells *area);
 int vrdma_doorbell_back(struct vrdma_context *ctx, u32 doorbell);
 int vrdma_doorbells_map(struct vrdma_context *ctx, struct vm_area_struct *vma);
+struct vrdma_notice *vrdma_notice(const struct vrdma_context *ctx);
 void vrdma_wake(struct vrdma_dev *dev);
 void vrdma_ring_doorbell(struct vrdma_context *ctx, u32 doorbell);
 
@@ -316,6 +332,8 @@ extern const struct uapi_definition vrdma_report_uapi[];
 int vrdma_report_call(struct vrdma_context *ctx, enum vrdma_command verb);
 void vrdma_report_refusal(struct vrdma_context *ctx,
 			  const struct vrdma_refusal *refusal);
+int vrdma_sync(struct vrdma_context *ctx);
+u32 vrdma_report_place(struct vrdma_context *ctx, const struct vrdma_place *place);
 
 /* rxe.c */
 void vrdma_mapping_free(struct vrdma_mapping *mapping);

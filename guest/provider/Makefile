@@ -23,6 +23,7 @@ probes := $(foreach probe,$(wildcard probes/*.c),$(shell $(CC) $(includes) -Werr
 	2>/dev/null && echo -DHAVE_$(basename $(notdir $(probe)))))
 endif
 
+comma := ,
 library := $(O)/libvrdma$(suffix)
 objects := $(patsubst %.c,$(O)/%.o,$(wildcard *.c))
 warnings := -Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers -Wmissing-prototypes -Wshadow
@@ -30,7 +31,8 @@ warnings := -Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers 
 tuning := -fno-tree-loop-distribute-patterns -fno-tree-vectorize -fno-plt
 
 $(library): $(objects)
-	$(CC) -shared -Wl,--no-undefined $(LDFLAGS) -o $@ $^ -libverbs
+	$(CC) -shared -Wl,--no-undefined $(LDFLAGS) -o $@ $^ -libverbs \
+		$(if $(filter -DHAVE_BACKTRACE,$(probes)),-lbacktrace -Wl$(comma)--exclude-libs=libbacktrace.a)
 
 $(O)/%.o: %.c $(wildcard *.h ../include/*.h) $(config)
 	@mkdir -p $(O)

@@ -83,6 +83,7 @@ static void vrdma_free_context(struct ibv_context *context)
 	struct vrdma_context *ctx = to_vctx(context);
 
 	vrdma_unwatch_gids(ctx);
+	vrdma_places_free(ctx);
 	vrdma_doorbells_unmap(ctx);
 	verbs_uninit_context(&ctx->verbs);
 	free(ctx);
@@ -181,17 +182,19 @@ static struct verbs_context *open_context(struct ibv_device *device, int cmd_fd,
 	if (!ctx)
 		return NULL;
 	error = imported ? query_ucontext(ctx, &resp) : create_ucontext(ctx, &resp);
+	ctx->capabilities = resp.capabilities;
+	ctx->profile = resp.profile;
+	ctx->limits = resp.limits;
+	verbs_set_ops(&ctx->verbs, &vrdma_context_ops);
+	if (!error && (resp.flags & VRDMA_CONTEXT_SANITIZED))
+		error = vrdma_sanitizer_start(ctx);
 	if (error) {
 		vrdma_free_context(&ctx->verbs.context);
 		return vrdma_fail(NULL, error);
 	}
 
-	ctx->capabilities = resp.capabilities;
-	ctx->profile = resp.profile;
-	ctx->limits = resp.limits;
 	if (resp.flags & VRDMA_CONTEXT_REPORTS_GIDS)
 		vrdma_watch_gids(ctx);
-	verbs_set_ops(&ctx->verbs, &vrdma_context_ops);
 	return &ctx->verbs;
 }
 

@@ -41,6 +41,12 @@ int vrdma_doorbell_init(struct vrdma_doorbell *doorbell, struct ibv_context *con
 	return doorbell->queue && doorbell->group && doorbell->summary && doorbell->sleep ? 0 : ENOMEM;
 }
 
+/* Only as far as the first page goes. */
+struct vrdma_doorbell_area *vrdma_doorbell_area(struct vrdma_context *ctx)
+{
+	return map_byte(ctx, 0);
+}
+
 void vrdma_doorbells_unmap(struct vrdma_context *ctx)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(ctx->doorbell_pages); i++)

@@ -145,7 +145,7 @@ static inline int advance(struct vrdma_cq *cq)
 	return 0;
 }
 
-static int start_poll(struct ibv_cq_ex *ibcq, struct ibv_poll_cq_attr *attr)
+int vrdma_start_poll(struct ibv_cq_ex *ibcq, struct ibv_poll_cq_attr *attr)
 {
 	struct vrdma_cq *cq = from_ex(ibcq);
 	int error;
@@ -210,7 +210,7 @@ static uint8_t read_dlid_path_bits(struct ibv_cq_ex *cq)
 
 void vrdma_cq_set_poll_ops(struct ibv_cq_ex *cq)
 {
-	cq->start_poll = start_poll;
+	cq->start_poll = to_vctx(cq->context)->area ? vrdma_sanitized_start_poll : vrdma_start_poll;
 	cq->next_poll = next_poll;
 	cq->end_poll = end_poll;
 	cq->read_opcode = read_opcode;
@@ -256,8 +256,8 @@ void vrdma_cq_purge(struct ibv_cq *ibcq, const void *owner)
 	vrdma_unlock(&cq->lock);
 }
 
-/* The index of the next completion that the device will write. */
-static uint32_t find_producer(struct vrdma_cq *cq)
+/* The index of the next completion that the device will write. Needs arm_lock. */
+uint32_t vrdma_cq_find_producer(struct vrdma_cq *cq)
 {
 	uint32_t index = vrdma_load(&cq->consumer);
 	int32_t ahead;
@@ -296,7 +296,7 @@ int vrdma_req_notify_cq(struct ibv_cq *ibcq, int solicited_only)
 	/* The device sees only the latest request, so that must not undo one which still waits. */
 	waiting = waiting_kind(cq);
 	kind = solicited_only && waiting != VRDMA_ARM_NEXT ? VRDMA_ARM_SOLICITED : VRDMA_ARM_NEXT;
-	next = cq->arms_at_producer ? find_producer(cq) : vrdma_load(&cq->consumer);
+	next = cq->arms_at_producer ? vrdma_cq_find_producer(cq) : vrdma_load(&cq->consumer);
 	index = cq->arms_at_producer && waiting == kind ? cq->arm : next;
 	cq->arm = sequence << VRDMA_ARM_SEQUENCE_SHIFT | kind | index;
 	vrdma_store(&cq->event_seen, false);

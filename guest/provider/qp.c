@@ -112,9 +112,10 @@ static int init_queues(struct vrdma_qp *qp, struct vrdma_context *ctx,
 	qp->opcodes = vrdma_qp_opcodes(ctx, attr->qp_type);
 	if (!qp->opcodes)
 		return EOPNOTSUPP;
+	qp->signals_all = attr->sq_sig_all;
 	error = set_sizes(qp, ctx, attr);
 	if (!error && (attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
-		error = vrdma_qp_set_wr_ops(qp, ctx->profile, attr->send_ops_flags);
+		error = vrdma_qp_set_wr_ops(qp, ctx, attr->send_ops_flags);
 	return error ?: alloc_rings(qp, ctx, attr, req);
 }
 

@@ -14,6 +14,7 @@
  * rss.c               work queues and receive-side scaling
  * send.c, wr.c        ibv_post_send(); the ibv_wr_*() interface
  * recv.c              posting receives
+ * sanitizer.c, place.c  what the sanitizer needs to know; places in the source
  *
  * The device enforces the rules of the verbs. The provider checks only what
  * must be refused at the time of posting, and what it needs to lay out rings.
@@ -83,6 +84,15 @@ struct vrdma_context {
 	atomic_uint rss_tables;
 	/* Used while a fault rule waits for queries of GIDs. */
 	struct list_node watch_link;
+
+	/* The first page of the doorbells, only under the sanitizer. The rest is for that too. */
+	struct vrdma_doorbell_area *area;
+	/* Held to give a notice, and to look up a place. */
+	pthread_mutex_t sanitizer_lock;
+	/* The program has posted since it last waited. */
+	bool may_be_held;
+	/* place.c's tree of return addresses. */
+	void *frames;
 };
 
 struct vrdma_td {
@@ -112,6 +122,12 @@ struct vrdma_cq_memory {
 	struct vrdma_cq_memory *replaced;
 };
 
+/* A CQ's indices when it was armed. */
+struct vrdma_arming {
+	uint32_t consumer, producer;
+	bool awaits_event;
+};
+
 struct vrdma_cq {
 	struct verbs_cq verbs;
 	struct vrdma_lock lock;
@@ -134,6 +150,12 @@ struct vrdma_cq {
 	/* The producer's index when it was last looked for. */
 	uint32_t producer;
 	struct vrdma_doorbell doorbell;
+
+	/* For the sanitizer. The first is under arm_lock. */
+	struct vrdma_arming arming;
+	/* How many events the program has read. */
+	atomic_uint events;
+	bool has_missed;
 };
 
 /* A send or receive queue. */
@@ -196,6 +218,8 @@ struct vrdma_qp {
 	atomic_uint flows;
 	/* Set in a QP that stands behind a work queue. */
 	struct ibv_wq *work_queue;
+	/* For the sanitizer: sq_sig_all, and whether a send queue that can't drain was reported. */
+	bool signals_all, is_stuck;
 };
 
 static inline struct vrdma_context *to_vctx(struct ibv_context *context)
@@ -282,6 +306,7 @@ int vrdma_queue_alloc(struct vrdma_queue *queue, struct vrdma_user_queue *descri
 /* doorbell.c */
 int vrdma_doorbell_init(struct vrdma_doorbell *doorbell, struct ibv_context *context,
 			uint32_t index);
+struct vrdma_doorbell_area *vrdma_doorbell_area(struct vrdma_context *ctx);
 void vrdma_doorbells_unmap(struct vrdma_context *ctx);
 
 /* report.c */
@@ -291,6 +316,15 @@ int vrdma_check_size(struct ibv_context *context, enum vrdma_refused_verb verb,
 int vrdma_refuse_send(struct vrdma_qp *qp, struct vrdma_refusal *refusal);
 int vrdma_refuse_recv(struct vrdma_qp *qp, struct vrdma_refusal *refusal);
 int vrdma_refuse_srq_recv(struct vrdma_srq *srq, struct vrdma_refusal *refusal);
+
+/* sanitizer.c */
+int vrdma_sanitizer_start(struct vrdma_context *ctx);
+int vrdma_sanitized_wr_complete(struct ibv_qp_ex *qp);
+int vrdma_sanitized_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr);
+
+/* place.c */
+uint32_t vrdma_place(struct vrdma_context *ctx, void *return_address);
+void vrdma_places_free(struct vrdma_context *ctx);
 
 /* gid.c */
 void vrdma_watch_gids(struct vrdma_context *ctx);
@@ -337,6 +371,8 @@ int vrdma_destroy_cq(struct ibv_cq *ibcq);
 
 /* poll.c */
 int vrdma_poll_cq(struct ibv_cq *ibcq, int count, struct ibv_wc *wc);
+int vrdma_start_poll(struct ibv_cq_ex *ibcq, struct ibv_poll_cq_attr *attr);
+uint32_t vrdma_cq_find_producer(struct vrdma_cq *cq);
 int vrdma_req_notify_cq(struct ibv_cq *ibcq, int solicited_only);
 void vrdma_cq_event(struct ibv_cq *ibcq);
 void vrdma_cq_purge(struct ibv_cq *ibcq, const void *owner);
@@ -386,7 +422,9 @@ int vrdma_post_send(struct ibv_qp *ibqp, struct ibv_send_wr *wr, struct ibv_send
 int vrdma_bind_mw(struct ibv_qp *ibqp, struct ibv_mw *mw, struct ibv_mw_bind *bind);
 
 /* wr.c */
-int vrdma_qp_set_wr_ops(struct vrdma_qp *qp, uint32_t profile, uint64_t send_ops_flags);
+int vrdma_wr_complete(struct ibv_qp_ex *ibqp);
+int vrdma_qp_set_wr_ops(struct vrdma_qp *qp, const struct vrdma_context *ctx,
+			uint64_t send_ops_flags);
 
 /* recv.c */
 int vrdma_post_recv(struct ibv_qp *ibqp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr);

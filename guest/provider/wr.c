@@ -48,7 +48,7 @@ static void wr_abort(struct ibv_qp_ex *ibqp)
 	vrdma_unlock(&from_ex(ibqp)->wq[VRDMA_WC_QUEUE_SEND].lock);
 }
 
-static int wr_complete(struct ibv_qp_ex *ibqp)
+int vrdma_wr_complete(struct ibv_qp_ex *ibqp)
 {
 	struct vrdma_qp *qp = from_ex(ibqp);
 	struct vrdma_wq *sq = &qp->wq[VRDMA_WC_QUEUE_SEND];
@@ -305,7 +305,8 @@ static void wr_set_inline_data(struct ibv_qp_ex *qp, void *address, size_t lengt
 	wr_set_inline_data_list(qp, 1, &(struct ibv_data_buf){ address, length });
 }
 
-int vrdma_qp_set_wr_ops(struct vrdma_qp *qp, uint32_t profile, uint64_t send_ops_flags)
+int vrdma_qp_set_wr_ops(struct vrdma_qp *qp, const struct vrdma_context *ctx,
+			uint64_t send_ops_flags)
 {
 	/* Up to TSO, an operation's flag is the bit of its opcode. */
 	const uint64_t same_bits = (IBV_QP_EX_WITH_TSO << 1) - 1;
@@ -320,10 +321,10 @@ int vrdma_qp_set_wr_ops(struct vrdma_qp *qp, uint32_t profile, uint64_t send_ops
 			     same_bits | IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE) ||
 	    !check_comp_mask(opcodes, qp->opcodes))
 		return EOPNOTSUPP;
-	qp->batch.opcodes = profile & VRDMA_PROFILE_ANY_SEND_OP ? qp->opcodes : opcodes;
+	qp->batch.opcodes = ctx->profile & VRDMA_PROFILE_ANY_SEND_OP ? qp->opcodes : opcodes;
 
 	ex->wr_start = wr_start;
-	ex->wr_complete = wr_complete;
+	ex->wr_complete = ctx->area ? vrdma_sanitized_wr_complete : vrdma_wr_complete;
 	ex->wr_abort = wr_abort;
 	ex->wr_send = wr_send;
 	ex->wr_send_imm = wr_send_imm;

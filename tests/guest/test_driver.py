@@ -6,7 +6,7 @@ import pytest
 from pytest_vrdma import wait_until
 
 CAPABILITIES = """uc srq xrc atomic flush atomic_write windows fast_reg multicast resize timestamp
-    raw_packet tso path_migration""".split()
+    raw_packet tso path_migration odp dmabuf""".split()
 FEATURES = {*CAPABILITIES, "rc", "ud", "local_inv", "send_with_inv", "srq_resize"}
 DEPENDENTS = {"srq": {"xrc", "srq_resize"}, "resize": {"srq_resize"}}
 

@@ -16,7 +16,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use vrdma_control::{Guests, LinkLayer, Profile, Rule, SubnetManager, UplinkSpec, find_slot};
+use vrdma_control::{
+    Guests, LinkLayer, Profile, Rule, Sanitize, SubnetManager, UplinkSpec, find_slot,
+};
 
 pub use device::{DeviceSpec, PortSpec};
 
@@ -86,6 +88,10 @@ pub struct Config {
     pub uplinks: Vec<UplinkSpec>,
     /// Whether RoCE traffic travels as packets even within the daemon.
     pub wire: bool,
+    /// Whether the sanitizer is on, even if it has no kinds to look for besides the usual.
+    pub sanitize: bool,
+    /// Those kinds, and what it does not report.
+    pub findings: Sanitize,
     /// Whether front ends can read the device's virtiofs tag.
     pub offer_tag: bool,
     faults: Vec<(Place, Rule)>,
@@ -174,6 +180,11 @@ impl Config {
             true => Err(ConfigError::NoInfiniband),
             false => Ok(()),
         }
+    }
+
+    /// How the sanitizer is set, if it is on.
+    pub fn sanitizer(&self) -> Option<Sanitize> {
+        (self.sanitize || !self.findings.also.is_empty()).then(|| self.findings.clone())
     }
 
     /// The same for `wire` and the uplinks.

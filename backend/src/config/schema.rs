@@ -42,6 +42,9 @@ struct File {
     chaos: Option<Number>,
     uplinks: Vec<Word>,
     wire: bool,
+    sanitize: bool,
+    sanitize_also: Vec<Word>,
+    suppress: Vec<Word>,
     ports: Option<Number>,
     port: Vec<Spanned<Port>>,
     limits: BTreeMap<Word, Number>,
@@ -98,6 +101,7 @@ pub fn parse(text: &Text) -> Result<Config, ConfigError> {
         })?,
         subnets: text.subnet(file.sm.as_ref(), file.switch_ports.as_ref())?,
         wire: file.wire,
+        sanitize: file.sanitize,
         ..Config::default()
     };
     for socket in &file.sockets {
@@ -126,6 +130,12 @@ pub fn parse(text: &Text) -> Result<Config, ConfigError> {
     for word in &file.uplinks {
         let uplink: UplinkSpec = text.parse(word)?;
         config.uplinks.push(uplink.in_folder(text.folder()));
+    }
+    for word in &file.sanitize_also {
+        config.findings.also.push(text.parse(word)?);
+    }
+    for word in &file.suppress {
+        config.findings.suppress.push(text.parse(word)?);
     }
     if let Some(seed) = &file.chaos {
         config.chaos = Some(text.number("chaos", seed, 0..=i64::MAX.cast_unsigned())?);

@@ -114,6 +114,7 @@ impl Control {
         Ok(Done::Value(match request {
             Request::Status { brief } => json!(engine.status(brief)),
             Request::Why { clear } => json!(engine.why(clear)),
+            Request::TakeMisuses {} => json!(engine.take_misuses()),
             Request::Link { guest, port, up } => json!(engine.set_link(&guest, port, up)?),
             Request::FaultAdd { rule } => {
                 let rule: Rule = rule.parse()?;

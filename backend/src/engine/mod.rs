@@ -12,7 +12,7 @@
 //! | `fabric` | the switch: which port has which address, and its uplinks |
 //! | `agents` | InfiniBand subnets, with their agents, manager and administrator |
 //! | `hooks` | fault rules, chaos, captures and the journal |
-//! | `objects` | one guest's ports, PDs, CQs, SRQs and QPs |
+//! | `objects` | one guest's ports, PDs, CQs, SRQs and QPs, and the sanitizer that watches them |
 //! | `device` | the lock around those, and the way to a peer's |
 //! | `path` | takes a work request from its ring to the peer's memory and both CQs |
 //! | `commands` | the control verbs |
@@ -44,5 +44,5 @@ pub use types::{
     ALL_CAPABILITIES, DEFAULT_LIMITS, DEFAULT_MAX_EVENTS, DeviceConfig, ManualClock, Member,
     Partition, PortConfig, SubnetConfig,
 };
-pub use vrdma_control::{Profile, SubnetManager};
+pub use vrdma_control::{Profile, Sanitize, SubnetManager};
 pub use wire::Frames;

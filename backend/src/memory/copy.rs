@@ -49,6 +49,14 @@ impl<'a> Payload<'a> {
     /// visible last, and only if the rest was there to be read. The two may overlap.
     #[inline(always)]
     pub fn copy_to(self, ram: &GuestRam, target: &[Span]) -> Result<(), CopyError> {
+        match ram.shadow {
+            None => self.copy(ram, target),
+            Some(_) => ram.as_device(target, move || self.copy(ram, target)),
+        }
+    }
+
+    #[inline(always)]
+    fn copy(self, ram: &GuestRam, target: &[Span]) -> Result<(), CopyError> {
         let copied = match self {
             Self::Guest(source_ram, source) => copy_alike((source_ram, source), (ram, target)),
             Self::Bytes(_) => None,

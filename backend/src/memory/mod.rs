@@ -5,11 +5,13 @@
 
 mod copy;
 mod extents;
+mod shadow;
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, compiler_fence};
 
+use parking_lot::Mutex;
 use vm_memory::{
     GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory, VolatileSlice,
 };
@@ -17,6 +19,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use copy::{CopyError, Payload, Reader, Span};
 pub use extents::{ExtentError, Extents, for_each_extent};
+pub use shadow::{Shadow, Watch};
 
 /// A cache line's worth.
 const SHORT_WORDS: usize = 8;
@@ -74,12 +77,18 @@ pub struct GuestRam {
     /// The largest first, since most accesses go there.
     mappings: Box<[Mapping]>,
     truncated: Arc<AtomicBool>,
+    /// The sanitizer's, which must know of all that the device writes outside rings.
+    shadow: Option<Arc<Mutex<Shadow>>>,
     _owner: GuestMemoryMmap,
 }
 
 impl GuestRam {
     /// Whoever puts blank pages in the place of lost ones must set `truncated` first.
-    pub fn new(table: GuestMemoryMmap, truncated: Arc<AtomicBool>) -> Self {
+    pub fn new(
+        table: GuestMemoryMmap,
+        truncated: Arc<AtomicBool>,
+        shadow: Option<Arc<Mutex<Shadow>>>,
+    ) -> Self {
         let mut mappings: Box<[Mapping]> = (table.iter())
             .map(|region| Mapping {
                 start: region.start_addr().0,
@@ -91,6 +100,7 @@ impl GuestRam {
         Self {
             mappings,
             truncated,
+            shadow,
             _owner: table,
         }
     }
@@ -106,13 +116,29 @@ impl GuestRam {
         }
     }
 
+    /// Has `write` change the memory, which the sanitizer then blames on no program.
+    #[inline(never)]
+    fn as_device<T>(&self, spans: &[Span], write: impl FnOnce() -> T) -> T {
+        let mut shadow = self.shadow.as_ref().map(|shadow| shadow.lock());
+        shadow
+            .iter_mut()
+            .for_each(|it| it.refresh(self, spans, true));
+        let result = write();
+        shadow
+            .iter_mut()
+            .for_each(|it| it.refresh(self, spans, false));
+        result
+    }
+
     /// Runs an atomic operation on the eight aligned bytes at `address`.
     pub fn on_word<T>(
         &self,
         address: u64,
         operation: impl FnOnce(&AtomicU64) -> T,
     ) -> Result<T, MemoryError> {
-        let result = operation(self.slice(address, size_of::<u64>())?.atomic(0)?);
+        let slice = self.slice(address, size_of::<u64>())?;
+        let (word, length) = (slice.atomic(0)?, size_of::<u64>() as u64);
+        let result = self.as_device(&[Span { address, length }], || operation(word));
         self.check_intact().map(|()| result)
     }
 

@@ -116,6 +116,7 @@ impl DeviceFactory {
             capabilities: spec.capabilities,
             profile: spec.profile,
             wire: self.slots.config.wire,
+            sanitize: self.slots.config.sanitizer(),
         };
         let slots = Arc::clone(&self.slots);
         (Slot { slots, name }, device)

@@ -122,4 +122,6 @@ pub enum CauseCode {
     PageFault = 55,
     /// Its program has no such memory there.
     BadAddress = 56,
+    /// The sanitizer has found something. Nothing fails for it.
+    Misuse = 57,
 }

@@ -27,7 +27,7 @@ pub enum Command {
     SetGid = 5,
     /// `PortNumber` -> `Counters`.
     QueryCounters = 6,
-    /// `CreateContext` -> `Created`, whose number is `CONTEXT_REPORTS_GIDS` or zero.
+    /// `CreateContext` -> `Created`, whose number has `CONTEXT_REPORTS_GIDS` and `CONTEXT_SANITIZED`.
     CreateContext = 7,
     /// `Object`.
     DestroyContext = 8,
@@ -121,6 +121,14 @@ pub enum Command {
     MapPages = 50,
     /// `RegionRange` -> `PagesChanged`. On return the device no longer touches that memory.
     UnmapPages = 51,
+    /// No body. The sanitizer looks at the context's `Notice`, and at the sends that it has posted.
+    Sync = 52,
+    /// `Place` -> `Created`, whose number stands for it in this context; zero if there is no room.
+    ReportPlace = 53,
+    /// `ReportedMisuse`.
+    ReportMisuse = 54,
+    /// `RegionRange`. The program no longer has that part of a pinned region at its address.
+    ReportStale = 55,
 }
 
 /// The guest's kernel is removing what a program has left behind. No fault rule applies.

@@ -9,6 +9,8 @@ use crate::ExtentList;
 pub const MAGIC: u32 = 0x616d_6472;
 /// The newest version of this interface.
 pub const ABI_VERSION: u16 = 4;
+/// The oldest version in which the driver helps the sanitizer.
+pub const ABI_VERSION_SANITIZER: u16 = 4;
 /// The oldest version of this interface that is still served.
 pub const ABI_VERSION_MIN: u16 = 1;
 /// The most ports on a device. Ports count from 1.
@@ -192,6 +194,8 @@ pub struct Goodbye {
 pub const CONTEXT_PRIVILEGED: u32 = 1 << 0;
 /// In the reply: a fault rule waits for this context's `CallQueryGid`.
 pub const CONTEXT_REPORTS_GIDS: u32 = 1 << 1;
+/// In the reply: the sanitizer is on.
+pub const CONTEXT_SANITIZED: u32 = 1 << 3;
 
 /// Makes a context: the owner of objects, with a doorbell area of its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]

@@ -20,6 +20,7 @@
 //! | `cause` | why something failed |
 //! | `refusal` | what the guest has refused by itself |
 //! | `program` | whose a context is |
+//! | `sanitizer` | what the guest tells the sanitizer |
 //!
 //! Integers are little-endian unless a field says otherwise. No structure has implicit padding,
 //! and reserved fields must be zero. Where Linux's user verbs interface numbers the same thing
@@ -46,6 +47,7 @@ mod queue;
 mod refusal;
 mod ring;
 mod rxe;
+mod sanitizer;
 
 pub use cause::*;
 pub use command::*;
@@ -62,3 +64,4 @@ pub use queue::*;
 pub use refusal::*;
 pub use ring::*;
 pub use rxe::*;
+pub use sanitizer::*;

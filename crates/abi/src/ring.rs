@@ -7,7 +7,7 @@
 use strum::{Display, EnumIter, FromRepr};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::ExtentList;
+use crate::{ExtentList, Notice};
 
 /// Set in every stamp, so that zeroed memory holds no entry.
 pub const STAMP_VALID: u32 = 0x8000_0000;
@@ -30,7 +30,11 @@ pub struct DoorbellArea {
     /// Nonzero if one of 64 groups may have been rung.
     pub summary: [u8; DOORBELL_FANOUT],
     /// Must be zero.
-    pub reserved2: [u8; 3904],
+    pub reserved2: [u8; 64],
+    /// For a context with `CONTEXT_SANITIZED`.
+    pub notice: Notice,
+    /// Must be zero.
+    pub reserved3: [u8; 3712],
     /// Nonzero if one of 64 doorbells may have been rung.
     pub groups: [u8; DOORBELL_GROUPS],
     /// Nonzero if the queue wants attention.

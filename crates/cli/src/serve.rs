@@ -15,7 +15,8 @@ use vrdma_backend::control::Control;
 use vrdma_backend::engine::Engine;
 use vrdma_backend::server::{self, Group, OpenUplink, Server, Socket, SocketFile};
 use vrdma_control::{
-    LinkLayer, MAX_RULES, MAX_SWITCH_PORTS, Profile, Rule, SubnetManager, UplinkSpec, port_count,
+    LinkLayer, MAX_RULES, MAX_SWITCH_PORTS, OptionalKind, Profile, Rule, SubnetManager,
+    Suppression, UplinkSpec, port_count,
 };
 use vrdma_lab::slice::{DAEMON_SLICE, request_slice};
 
@@ -54,6 +55,15 @@ pub struct Options {
     /// Send RoCE traffic between this daemon's guests as packets too, which rules can then strike
     #[arg(long)]
     wire: bool,
+    /// Report misuse of the verbs that adapters let pass, in `vrdma why`
+    #[arg(long)]
+    sanitize: bool,
+    /// The same, and look for `leak` or `overlapping-writes` too
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    sanitize_also: Vec<OptionalKind>,
+    /// Don't report these findings: KIND, program=NAME or kind=KIND,program=NAME; may be repeated
+    #[arg(long, value_name = "WHICH")]
+    suppress: Vec<Suppression>,
     /// Move data on this many threads [default: one for every four CPUs, from 1 to 4]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_WORKERS)))]
     workers: Option<u16>,
@@ -205,6 +215,9 @@ impl Options {
             }
         }
         config.wire |= self.wire;
+        config.sanitize |= self.sanitize;
+        config.findings.also.extend(&self.sanitize_also);
+        config.findings.suppress.extend(self.suppress.clone());
         config.offer_tag = self.offer_tag;
         config.workers = self.workers.or(config.workers);
         config.chaos = self.chaos.or(config.chaos);

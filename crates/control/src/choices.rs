@@ -55,7 +55,7 @@ choices! {
     }
 }
 
-fn choose<T: VariantArray + Copy + std::fmt::Display>(
+pub(crate) fn choose<T: VariantArray + Copy + std::fmt::Display>(
     what: &str,
     name: &str,
 ) -> Result<T, SyntaxError> {

@@ -18,10 +18,12 @@ pub enum Request {
     },
     /// A [`Why`](crate::Why).
     Why {
-        /// Forgets the failures once they are reported.
+        /// Forgets the failures once they are reported, but not the sanitizer's findings.
         #[serde(default)]
         clear: bool,
     },
+    /// A [`Why`](crate::Why) with the sanitizer's findings alone, which are then forgotten.
+    TakeMisuses {},
     /// Nothing. Pulls a port's cable, or plugs it in.
     Link {
         /// The guest's name.

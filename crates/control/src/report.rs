@@ -27,6 +27,9 @@ pub struct Status {
     pub chaos: Option<u64>,
     /// How many captures are running.
     pub captures: usize,
+    /// How many findings the sanitizer has reported that were not taken, or reset.
+    #[serde(default)]
+    pub misuses: u64,
     /// What all guests have sent since the daemon started.
     #[serde(default)]
     pub traffic: TrafficTotals,
@@ -306,7 +309,7 @@ pub struct Finding {
     /// The explanation, for people. Its wording may change.
     pub text: String,
     /// `failure`, `drop`, `refusal`, `portability`, `link`, `corruption`, `connection`, `query`, `program`,
-    /// `guest`, `uplink` or `stuck`.
+    /// `guest`, `uplink`, `sanitizer` or `stuck`.
     pub kind: String,
     /// The name of the cause, which a completion's `vendor_err` has as a number.
     pub cause: String,
@@ -320,6 +323,9 @@ pub struct Finding {
     pub peer: Option<Peer>,
     /// The name of the completion's status.
     pub status: Option<String>,
+    /// What the sanitizer has found.
+    #[serde(default)]
+    pub misuse: Option<Misuse>,
     /// How often it happened. The text has the numbers of the last time.
     pub count: u64,
     /// Seconds since the first time.
@@ -398,4 +404,19 @@ impl fmt::Display for Fault {
             fired => write!(f, "fired on {fired} of {} matched", self.matched),
         }
     }
+}
+
+/// A finding of the sanitizer.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Misuse {
+    /// As `--suppress` names it.
+    pub kind: String,
+    /// That of the request concerned.
+    pub wr_id: Option<u64>,
+    /// As the program's requests name it.
+    pub address: Option<u64>,
+    /// The place in the source that posted the request, or made the call concerned.
+    pub place: Option<String>,
+    /// The place that registered the region concerned.
+    pub registered: Option<String>,
 }

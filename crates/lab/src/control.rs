@@ -19,7 +19,8 @@ pub fn check(options: &LabOptions) -> Result<()> {
     let shaped =
         options.profile.is_some() || options.sm.is_some() || options.infiniband_ports() > 0;
     let wired = options.wire || !options.uplink.is_empty();
-    if (wanted || shaped || wired) && !options.has(Device::Vrdma) {
+    let sanitized = options.sanitize || !options.sanitize_also.is_empty();
+    if (wanted || shaped || wired || sanitized) && !options.has(Device::Vrdma) {
         return Err(Error::NeedsDaemon);
     }
     if options.has(Device::Rxe) && options.infiniband_ports() > 0 {

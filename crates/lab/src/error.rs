@@ -99,6 +99,8 @@ pub enum Error {
     NoAnswer(String, Duration),
     #[error("lab {0} ended without a report, so its kernels and its capture went unchecked")]
     NoReport(String),
+    #[error("the sanitizer has found misuse; correct the program, or see --suppress")]
+    Misuse,
     #[error("{0}, so the test did not meet the fault; correct the rule, or leave it out")]
     RuleNeverFired(vrdma_control::Fault),
     #[error("the daemon has ended, so nothing shows that the --fault rules have fired")]
@@ -112,7 +114,7 @@ pub enum Error {
     #[error("{} is too long for a socket; give a shorter --name or XDG_RUNTIME_DIR", .0.display())]
     LongSocketPath(PathBuf),
     #[error(
-        "--profile, --link-layer, --sm, --uplink, --wire, --fault, --chaos and --capture are the daemon's work; use --device vrdma"
+        "--profile, --link-layer, --sm, --uplink, --wire, --sanitize, --fault, --chaos and --capture are the daemon's work; use --device vrdma"
     )]
     NeedsDaemon,
     #[error("--device has {0} values; give one for all guests, or one for each of the {1}")]

@@ -9,7 +9,9 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 use vrdma_abi::MAX_PORTS;
-use vrdma_control::{LinkLayer, Profile, Rule, SubnetManager, UplinkSpec, parse_size};
+use vrdma_control::{
+    LinkLayer, OptionalKind, Profile, Rule, SubnetManager, Suppression, UplinkSpec, parse_size,
+};
 
 use crate::error::{Error, Result};
 use crate::process::find_program;
@@ -103,6 +105,15 @@ pub struct LabOptions {
     /// Send RoCE traffic between the guests as packets, which rules can then strike
     #[arg(long)]
     pub wire: bool,
+    /// Report misuse of the verbs that adapters let pass, and fail if there is any
+    #[arg(long)]
+    pub sanitize: bool,
+    /// The same, and look for `leak` or `overlapping-writes` too
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    pub sanitize_also: Vec<OptionalKind>,
+    /// Don't report these findings: KIND, program=NAME or kind=KIND,program=NAME; may be repeated
+    #[arg(long, value_name = "WHICH")]
+    pub suppress: Vec<Suppression>,
     /// The libibverbs provider that serves the adapter [default: own, where it builds]
     #[arg(long, value_enum)]
     pub provider: Option<Provider>,

@@ -153,6 +153,11 @@ impl Plan {
                 .map(|uplink| format!("--uplink={uplink}")),
         );
         words.extend(self.options.wire.then(|| "--wire".into()));
+        words.extend(self.options.sanitize.then(|| "--sanitize".into()));
+        let also = self.options.sanitize_also.iter();
+        words.extend(also.map(|kind| format!("--sanitize-also={kind}")));
+        let suppressions = self.options.suppress.iter();
+        words.extend(suppressions.map(|which| format!("--suppress={which}")));
         words.extend(self.options.serve_arg.iter().cloned());
         words
     }

@@ -480,6 +480,73 @@ static int drain_returns_after_every_flush(struct rig *rig)
 	return 0;
 }
 
+enum mapping { NEVER_MAPPED, UNMAPPED_EARLY, MAPPED };
+
+/* Nothing but the sanitizer tells the three apart. No other case maps this buffer. */
+static int send_with(struct rig *rig, enum mapping mapping)
+{
+	u8 *buffer;
+	struct ib_sge sge = { .length = 64, .lkey = rig->pd->local_dma_lkey };
+	struct ib_send_wr wr = {
+		.wr_id = 0x77,
+		.opcode = IB_WR_SEND,
+		.send_flags = IB_SEND_SIGNALED,
+		.sg_list = &sge,
+		.num_sge = 1,
+	};
+	struct ib_wc wc;
+
+	buffer = kzalloc(sge.length, GFP_KERNEL);
+	CHECK(buffer && !rig_receive(rig, 1, sge.length));
+	sge.addr = mapping == NEVER_MAPPED ? (uintptr_t)buffer :
+		   ib_dma_map_single(rig->device, buffer, sge.length, DMA_TO_DEVICE);
+	CHECK(!ib_post_send(rig->sender.qp, &wr, NULL));
+	if (mapping == UNMAPPED_EARLY)
+		ib_dma_unmap_single(rig->device, sge.addr, sge.length, DMA_TO_DEVICE);
+	CHECK(rig_completes(&rig->sender, wr.wr_id, IB_WC_SUCCESS, &wc));
+	if (mapping == MAPPED)
+		ib_dma_unmap_single(rig->device, sge.addr, sge.length, DMA_TO_DEVICE);
+	kfree(buffer);
+	return 0;
+}
+
+static int buffer_works_without_a_dma_mapping(struct rig *rig)
+{
+	return send_with(rig, NEVER_MAPPED);
+}
+
+static int buffer_works_after_it_was_unmapped(struct rig *rig)
+{
+	return send_with(rig, UNMAPPED_EARLY);
+}
+
+static int buffer_is_unmapped_after_its_completion(struct rig *rig)
+{
+	return send_with(rig, MAPPED);
+}
+
+static int region_works_without_a_dma_mapping(struct rig *rig)
+{
+	struct ib_reg_wr wr = {
+		.wr = { .wr_id = 0x77, .opcode = IB_WR_REG_MR, .send_flags = IB_SEND_SIGNALED },
+		.mr = rig->mr,
+		.key = rig->mr->rkey,
+	};
+	void *buffer = kzalloc(64, GFP_KERNEL);
+	struct scatterlist sg;
+	struct ib_wc wc;
+
+	CHECK(buffer);
+	sg_init_one(&sg, buffer, 64);
+	sg_dma_address(&sg) = (uintptr_t)buffer;
+	sg_dma_len(&sg) = 64;
+	CHECK(ib_map_mr_sg(rig->mr, &sg, 1, NULL, PAGE_SIZE) == 1);
+	CHECK(!ib_post_send(rig->receiver.qp, &wr.wr, NULL));
+	CHECK(rig_completes(&rig->receiver, wr.wr.wr_id, IB_WC_SUCCESS, &wc));
+	kfree(buffer);
+	return 0;
+}
+
 #define CASE(function) .name = #function, .run = function
 
 const struct test_case test_cases[] = {
@@ -501,5 +568,9 @@ const struct test_case test_cases[] = {
 	{ CASE(drained_qp_holds_new_sends_back), IB_QPT_RC },
 	{ CASE(multicast_reaches_an_attached_qp), IB_QPT_UD },
 	{ CASE(drain_returns_after_every_flush), IB_QPT_UD },
+	{ CASE(buffer_works_without_a_dma_mapping), IB_QPT_RC },
+	{ CASE(buffer_works_after_it_was_unmapped), IB_QPT_RC },
+	{ CASE(buffer_is_unmapped_after_its_completion), IB_QPT_RC },
+	{ CASE(region_works_without_a_dma_mapping), IB_QPT_RC },
 	{}
 };

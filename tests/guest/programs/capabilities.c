@@ -169,6 +169,19 @@ static void use_path_migration(void)
 	CHECK_OK(ibv_modify_qp(a.qp, &a.attr, IBV_QP_ALT_PATH));
 }
 
+static void use_odp(void)
+{
+	CHECK(adapter()->attr.odp_caps.general_caps);
+	CHECK(ibv_reg_mr(adapter()->pd, &a, sizeof(a), IBV_ACCESS_ON_DEMAND));
+}
+
+static void use_dmabuf(void)
+{
+	uint8_t *memory;
+
+	CHECK(ibv_reg_dmabuf_mr(adapter()->pd, 0, 4096, 0, dmabuf_create(4096, &memory), 0));
+}
+
 #define FEATURE(name) { #name, use_##name }
 
 static const struct {
@@ -179,7 +192,7 @@ static const struct {
 	FEATURE(srq), FEATURE(xrc), FEATURE(atomic), FEATURE(flush), FEATURE(atomic_write),
 	FEATURE(windows), FEATURE(fast_reg), FEATURE(multicast), FEATURE(resize),
 	FEATURE(srq_resize), FEATURE(timestamp), FEATURE(raw_packet), FEATURE(tso),
-	FEATURE(path_migration),
+	FEATURE(path_migration), FEATURE(odp), FEATURE(dmabuf),
 };
 
 int main(void)

@@ -3,18 +3,18 @@
 use std::hash::{BuildHasher, RandomState};
 
 use vrdma_abi::{
-    ABI_VERSION, ABI_VERSION_INFINIBAND, ABI_VERSION_MIN, CONTEXT_PRIVILEGED, CONTEXT_REPORTS_GIDS,
-    CONTEXT_RXE_RINGS, Command, Counters, CreateContext, Created, DeviceInfo, GUID_TABLE_LEN,
-    Hello, LINK_LAYER_ETHERNET, LINK_LAYER_INFINIBAND, MAGIC, MAX_FRAME_MTU, NO_VLAN,
-    PORT_PROMISCUOUS, PORT_UP, Pong, PortInfo, PortNumber, Refusal, RefusedField, RefusedVerb,
-    SetGid, SetPort,
+    ABI_VERSION, ABI_VERSION_INFINIBAND, ABI_VERSION_MIN, ABI_VERSION_SANITIZER,
+    CONTEXT_PRIVILEGED, CONTEXT_REPORTS_GIDS, CONTEXT_RXE_RINGS, CONTEXT_SANITIZED, Command,
+    Counters, CreateContext, Created, DeviceInfo, GUID_TABLE_LEN, Hello, LINK_LAYER_ETHERNET,
+    LINK_LAYER_INFINIBAND, MAGIC, MAX_FRAME_MTU, NO_VLAN, PORT_PROMISCUOUS, PORT_UP, Pong,
+    PortInfo, PortNumber, Refusal, RefusedField, RefusedVerb, SetGid, SetPort,
 };
 use zerocopy::FromBytes;
 
 use super::{Call, check_flags, check_reserved, check_unused, created};
 use crate::engine::device;
 use crate::engine::hooks::{Incident, Reported};
-use crate::engine::objects::{Context, GID_TABLE_LEN, link_state};
+use crate::engine::objects::{Context, GID_TABLE_LEN, link_state, sanitizer};
 use crate::engine::queue::{Buffer, RingFormat};
 use crate::engine::types::{Cause, Gid, GidEntry, Handle, Mac, Mtu, Protocol, check_room};
 
@@ -24,12 +24,13 @@ impl Call<'_> {
     /// A newer driver may send more than we know, so the rest of `body` is ignored.
     pub(super) fn hello(&mut self, body: &[u8]) -> Result<(), Cause> {
         let has_infiniband = self.config.ports.iter().any(|port| port.subnet.is_some());
+        let needed = match (&self.config.sanitize, has_infiniband) {
+            (Some(_), _) => (ABI_VERSION_SANITIZER, Cause::DriverLacksSanitizer),
+            (None, true) => (ABI_VERSION_INFINIBAND, Cause::DriverLacksInfiniband),
+            (None, false) => (ABI_VERSION_MIN, Cause::Session),
+        };
         let mut info = DeviceInfo {
-            min_version: if has_infiniband {
-                ABI_VERSION_INFINIBAND
-            } else {
-                ABI_VERSION_MIN
-            },
+            min_version: needed.0,
             max_version: ABI_VERSION,
             ..Default::default()
         };
@@ -43,7 +44,7 @@ impl Call<'_> {
             return Err(Cause::Version { min, max });
         }
         if info.version < info.min_version {
-            return Err(Cause::DriverLacksInfiniband);
+            return Err(needed.1);
         }
         // Random, so that no driver of an earlier session or daemon passes for this one.
         info.session = u32::try_from(RandomState::new().hash_one(0) >> 32).unwrap_or(0) | 1;
@@ -174,7 +175,8 @@ impl Call<'_> {
         let watched = (hca.hooks.as_ref())
             .is_some_and(|hooks| hooks.has_rule_for(&self.config.name, Command::CallQueryGid));
         Ok(Created {
-            number: if watched { CONTEXT_REPORTS_GIDS } else { 0 },
+            number: (CONTEXT_REPORTS_GIDS * u32::from(watched))
+                | (CONTEXT_SANITIZED * u32::from(hca.sanitizer.is_some())),
             ..created(handle)
         })
     }
@@ -209,6 +211,7 @@ impl Call<'_> {
         self.context = Handle::from_raw(handle);
         check_unused("context", self.context()?.users)?;
         self.hca.objects.contexts.remove(self.context);
+        sanitizer::forget_context(self.hca, self.context);
         (self.hca.schedule.polled).retain(|&polled| polled != self.context);
         Ok(())
     }

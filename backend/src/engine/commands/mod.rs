@@ -11,6 +11,7 @@ mod paging;
 mod program;
 mod qp;
 mod queues;
+mod sanitizer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -21,6 +22,8 @@ use vrdma_abi::{
 };
 use vrdma_control::Action;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub use sanitizer::prepare_sanitizer;
 
 use super::device::Switch;
 use super::hooks::Incident;
@@ -71,9 +74,10 @@ pub fn run(
     if let Err(cause) = result {
         // Programs probe for limits, so most refusals are no news.
         let level = match cause {
-            Cause::Version { .. } | Cause::DriverLacksInfiniband | Cause::Unmapped(_) => {
-                log::Level::Error
-            }
+            Cause::Version { .. }
+            | Cause::DriverLacksInfiniband
+            | Cause::DriverLacksSanitizer
+            | Cause::Unmapped(_) => log::Level::Error,
             _ => log::Level::Debug,
         };
         log::log!(level, "{}: {cause}", config.name);
@@ -92,6 +96,20 @@ pub fn run(
 pub fn command_of(request: &[u8]) -> Option<Command> {
     let (header, _) = RequestHeader::read_from_prefix(request).ok()?;
     Command::from_repr(header.command)
+}
+
+/// Whether a program has asked for the command, or is ending. The driver sends the others by itself.
+pub fn is_verb(command: Command) -> bool {
+    use Command as C;
+    let is_paging = matches!(
+        command,
+        C::QueryFault | C::EndFault | C::MapPages | C::UnmapPages
+    );
+    let is_report = matches!(
+        command,
+        C::Sync | C::ReportPlace | C::ReportMisuse | C::ReportStale
+    );
+    !(is_paging || is_report || command == C::Ping)
 }
 
 /// One request being run.
@@ -325,6 +343,10 @@ impl Call<'_> {
             Command::UnmapPages => replying!(self.unmap_pages(&parse(body)?)),
             Command::QueryFault => replying!(self.query_fault(object()?)),
             Command::EndFault => self.end_fault(&parse(body)?),
+            Command::Sync => empty().and_then(|()| self.sync()),
+            Command::ReportPlace => replying!(self.report_place(&parse(body)?)),
+            Command::ReportMisuse => self.report_misuse(&parse(body)?),
+            Command::ReportStale => self.report_stale(&parse(body)?),
             Command::AllocMr => replying!(self.alloc_mr(&parse(body)?)),
             Command::DeregMr => self.remove_key(object()?, true),
             Command::AllocMw => replying!(self.alloc_mw(&parse(body)?)),

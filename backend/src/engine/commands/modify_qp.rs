@@ -6,7 +6,7 @@ use vrdma_abi::{
 };
 
 use super::{Call, check_reserved};
-use crate::engine::objects::{Hca, Qp, check_transition, completion, link_state};
+use crate::engine::objects::{Hca, Qp, check_transition, completion, link_state, sanitizer};
 use crate::engine::queue::WorkRing;
 use crate::engine::types::{Access, Cause, Mtu, Psn, QpAttrMask as Mask, QpHandle};
 use crate::engine::wire::path_of;
@@ -177,6 +177,9 @@ impl Call<'_> {
         let hca = &mut *self.hca;
         if (hca.objects.qps[handle].state, to) == (QpState::Sqe, QpState::Rts) {
             flush_sends(hca, handle);
+        }
+        if to == QpState::Reset {
+            sanitizer::forget_qp(hca, handle);
         }
         let qp = &mut hca.objects.qps[handle];
         match (qp.state, to) {

@@ -6,7 +6,7 @@ use vrdma_abi::{
 };
 
 use super::{Call, check_flags, check_reserved, check_unused, created};
-use crate::engine::objects::{Cq, Doorbell, Pd, Qp, RecvSource, SendQueue, Srq};
+use crate::engine::objects::{Cq, Doorbell, Pd, Qp, RecvSource, SendQueue, Srq, sanitizer};
 use crate::engine::queue::{Buffer, RingFormat};
 use crate::engine::types::{Cause, DEFAULT_LIMITS, QpNum, check_room};
 
@@ -165,9 +165,10 @@ impl Call<'_> {
 
     pub(super) fn destroy_qp(&mut self, handle: u32) -> Result<(), Cause> {
         let handle = self.find::<Qp>(handle)?;
+        check_unused("queue pair", self.hca.objects.qps[handle].users)?;
+        sanitizer::forget_qp(self.hca, handle);
         let (objects, schedule) = (&mut self.hca.objects, &mut self.hca.schedule);
         let qp = &mut objects.qps[handle];
-        check_unused("queue pair", qp.users)?;
         schedule.set_timer(handle, qp, None);
         qp.requester.reset(&mut objects.wqes);
         objects.contexts[self.context].remove_doorbell(qp.doorbell);

@@ -6,6 +6,7 @@ use vrdma_abi::{
 };
 
 use super::{Call, Shared, check_flags, check_reserved, check_unused, created};
+use crate::engine::objects::sanitizer::{self, Queue};
 use crate::engine::objects::{Cq, Doorbell, Pd, Srq};
 use crate::engine::queue::{CompletionRing, RecvRing};
 use crate::engine::types::{Cause, SrqHandle, check_room};
@@ -27,7 +28,7 @@ impl Call<'_> {
             Cq::new(
                 (self.context, doorbell),
                 (ring, request.capacity),
-                request.flags & CQ_TIMESTAMPS != 0,
+                request.flags,
             )
         });
         let doorbell = objects.cqs[handle].doorbell;
@@ -134,6 +135,7 @@ impl Call<'_> {
         check_unused("shared receive queue", objects.srqs[handle].users)?;
         objects.count_srq_references(handle, -1);
         objects.srqs.remove(handle);
+        sanitizer::forget_queue(self.hca, Queue::Shared(handle));
         Ok(())
     }
 }

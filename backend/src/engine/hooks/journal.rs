@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vrdma_abi::{
-    Command, EventKind, Program, ProgramState, QpType, Refusal, RefusedField, RefusedVerb,
-    WcStatus, WrOpcode,
+    Command, EventKind, MisuseKind, Program, ProgramState, QpType, Refusal, RefusedField,
+    RefusedVerb, WcStatus, WrOpcode,
 };
 
 use crate::engine::types::{Cause, DeviceConfig, Gid, GidEntry, Lid, Mac, QpNum};
 
 /// The entries of each category.
 const CAPACITY: usize = 64;
+/// The last category, which is the sanitizer's.
+const MISUSES: usize = 10;
 /// So many of a guest's latest requests for a connection can be matched with their rejection.
 const CONNECTION_REQUESTS: usize = 1024;
 
@@ -126,8 +128,43 @@ pub enum Lost {
     Frames,
 }
 
+/// A finding of the sanitizer.
+#[derive(Clone)]
+pub struct Misuse {
+    pub kind: MisuseKind,
+    pub qp: Option<QpNum>,
+    pub wr_id: Option<u64>,
+    pub address: Option<u64>,
+    /// The words for whatever else its kind speaks of, such as the request or the region.
+    pub subject: String,
+    pub place: Option<Arc<str>>,
+    pub registered: Option<Arc<str>>,
+}
+
+impl Misuse {
+    pub fn new(kind: MisuseKind, subject: String) -> Self {
+        Self {
+            kind,
+            qp: None,
+            wr_id: None,
+            address: None,
+            subject,
+            place: None,
+            registered: None,
+        }
+    }
+
+    /// One place in the source makes one line, on however many QPs.
+    fn key(&self) -> impl PartialEq {
+        let qp = self.qp.filter(|_| self.place.is_none());
+        let objects = (self.kind == MisuseKind::Leak).then(|| self.subject.split(' ').nth(1));
+        (self.kind, &self.place, qp, objects)
+    }
+}
+
 #[derive(Clone)]
 pub enum Incident {
+    Misuse(Box<Misuse>),
     /// A request completed with an error.
     Failed(RequestSummary, WcStatus),
     /// A request's packets reached no QP that took them.
@@ -198,6 +235,7 @@ impl Incident {
             | Self::Disconnected { .. } => 5,
             Self::Reported(_) => 6,
             Self::Rejected(_) | Self::Query(_) => 7,
+            Self::Misuse(_) => MISUSES,
             Self::Program(..) => 8 + usize::from(self.clean_exit().is_some()),
         }
     }
@@ -207,6 +245,7 @@ impl Incident {
             (Self::Failed(a, x), Self::Failed(b, y)) => a.key() == b.key() && x == y,
             (Self::Dropped(a), Self::Dropped(b))
             | (Self::Corrupted(a, _), Self::Corrupted(b, _)) => a.key() == b.key(),
+            (Self::Misuse(a), Self::Misuse(b)) => a.key() == b.key(),
             (Self::Refused(a), Self::Refused(b)) => a == b,
             (Self::Reported(a), Self::Reported(b)) => {
                 (a.verb, a.field, a.numbers.queue) == (b.verb, b.field, b.numbers.queue)
@@ -250,7 +289,7 @@ impl Entry {
 #[derive(Default)]
 pub struct Journal {
     /// Each with its latest entry first.
-    categories: [VecDeque<Entry>; 10],
+    categories: [VecDeque<Entry>; MISUSES + 1],
     pub forgotten: u64,
     /// The latest first.
     connection_requests: VecDeque<ConnectionRequest>,
@@ -298,6 +337,17 @@ impl Journal {
     pub fn take_connection_request(&mut self, id: u32) -> Option<ConnectionRequest> {
         let requests = &mut self.connection_requests;
         requests.remove(requests.iter().position(|request| request.id == id)?)
+    }
+
+    pub fn take_misuses(&mut self) -> VecDeque<Entry> {
+        std::mem::take(&mut self.categories[MISUSES])
+    }
+
+    /// Forgets all but the sanitizer's findings, which must not go unnoticed.
+    pub fn clear_failures(&mut self) {
+        let misuses = self.take_misuses();
+        *self = Self::default();
+        self.categories[MISUSES] = misuses;
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {

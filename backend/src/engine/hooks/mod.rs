@@ -16,7 +16,8 @@ use vrdma_control::{Action, Op, Traffic};
 pub use chaos::Chaos;
 pub use held::{Held, HeldPacket, Stream};
 pub use journal::{
-    ConnectionRequest, Connections, Entry, Incident, Journal, Lost, Peer, Reported, RequestSummary,
+    ConnectionRequest, Connections, Entry, Incident, Journal, Lost, Misuse, Peer, Reported,
+    RequestSummary,
 };
 pub use rules::ActiveRule;
 pub use tap::Tap;

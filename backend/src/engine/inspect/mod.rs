@@ -1,6 +1,7 @@
 //! What `vrdma status` and `vrdma why` say of a device.
 
 mod infiniband;
+mod misuse;
 mod portability;
 mod program;
 mod refusal;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use vrdma_abi::{Program, QpState, QpType, WcStatus, WrOpcode};
 use vrdma_control::{Departure, Finding, errno_name, verb_name};
 
-use super::{infiniband, portability, program, refusal, status};
+use super::{infiniband, misuse, portability, program, refusal, status};
 use crate::engine::device::Topology;
 use crate::engine::hooks::{ConnectionRequest, Entry, Incident, Lost, Peer, RequestSummary};
 use crate::engine::objects::{Hca, Qp};
@@ -172,6 +172,10 @@ fn rejection(request: &ConnectionRequest, guest: &str, cause: Cause) -> Finding 
 pub fn explain(entry: &Entry, config: &DeviceConfig, now: Duration) -> Finding {
     let (cause, guest) = (entry.cause, config.name.as_str());
     let mut particulars = match &entry.incident {
+        Incident::Misuse(found) => Finding {
+            misuse: Some(misuse::report(found)),
+            ..finding("sanitizer", found.qp, misuse::sentence(found, guest))
+        },
         Incident::Failed(request, status) => {
             let text = request.sentence(guest, cause, &format!("failed with {status}"));
             with_status(*status, request.finding("failure", text))

@@ -1,5 +1,8 @@
 //! The memory behind a key, and how a range that it grants is found there.
 
+use std::sync::Arc;
+
+use rangemap::RangeSet;
 use vrdma_abi::{PAGES_WRITABLE, PageFault};
 
 use super::PageTable;
@@ -16,6 +19,16 @@ pub struct Region {
     /// The number of windows bound to it.
     pub windows: u32,
     pub charge: Charge,
+    /// What the sanitizer knows.
+    pub history: Option<Box<History>>,
+}
+
+#[derive(Default)]
+pub struct History {
+    /// The place in the source that registered it.
+    pub place: Option<Arc<str>>,
+    /// The offsets at whose addresses the program has other memory by now, or none.
+    pub stale: RangeSet<u64>,
 }
 
 impl Region {
@@ -27,7 +40,12 @@ impl Region {
             fast_extents: None,
             windows: 0,
             charge,
+            history: None,
         }
+    }
+
+    pub fn place(&self) -> Option<Arc<str>> {
+        self.history.as_ref()?.place.clone()
     }
 
     pub fn length(&self) -> u64 {
@@ -50,6 +68,13 @@ pub struct Grant<'a> {
 impl Grant<'_> {
     fn writes(&self) -> bool {
         (self.access).intersects(Access::LOCAL_WRITE | Access::REMOTE_CHANGE)
+    }
+
+    /// How far into the range its first stale byte lies.
+    pub fn first_stale(&self) -> Option<u64> {
+        let range = self.offset..self.offset + self.wanted;
+        let mut stale = self.region.history.as_ref()?.stale.overlapping(&range);
+        Some(stale.next()?.start.saturating_sub(self.offset))
     }
 
     /// The contiguous memory from the start of the range on, as far as the key grants it.

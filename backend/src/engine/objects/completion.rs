@@ -6,6 +6,7 @@ use vrdma_abi::{
     Counter, EventKind, InfinibandSource, PATH_GLOBAL, QpState, WcOpcode, WcQueue, WcStatus,
 };
 
+use super::sanitizer::{self, Queue};
 use super::{Hca, RecvSource, ResponderParts, Srq};
 use crate::engine::hooks::Incident;
 use crate::engine::queue::{RecvRing, SendRing};
@@ -52,6 +53,11 @@ pub fn signal_send(hca: &mut Hca, handle: QpHandle, mut completion: WorkCompleti
 #[inline(always)]
 pub fn complete_send(hca: &mut Hca, handle: QpHandle, wqe: Box<Wqe>, failure: Option<Failure>) {
     let wr = &wqe.wr;
+    if hca.sanitizer.is_some() {
+        let queue = (Queue::Send(handle), hca.objects.qps[handle].number);
+        let status = failure.map_or(WcStatus::Success, |failure| failure.status);
+        sanitizer::end_request(hca, queue, wr.index, (status, wqe.progress.offset()));
+    }
     if failure.is_some() || hca.objects.qps[handle].signals(wr.flags) {
         let completion = WorkCompletion {
             wr_id: wr.wr_id,
@@ -131,6 +137,11 @@ pub fn complete_receive(hca: &mut Hca, handle: QpHandle, completion: &mut WorkCo
             sl: address.sl,
             dlid_path_bits: path.source_path_bits & !PATH_GLOBAL,
         });
+    }
+    if hca.sanitizer.is_some() {
+        let queue = qp.receive_srq.map_or(Queue::Receive(handle), Queue::Shared);
+        let outcome = (completion.status, completion.byte_len);
+        sanitizer::end_request(hca, (queue, qp.number), completion.index, outcome);
     }
     complete(hca, handle, cq, completion);
 }

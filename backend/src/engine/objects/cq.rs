@@ -1,5 +1,7 @@
 //! A completion queue.
 
+use vrdma_abi::{CQ_IGNORE_OVERRUN, CQ_TIMESTAMPS};
+
 use crate::engine::queue::wakeup::{Arming, Barrier};
 use crate::engine::queue::{AnyCompletionRing, CompletionRing};
 use crate::engine::types::{Cause, ContextHandle, WorkCompletion};
@@ -16,6 +18,7 @@ pub struct Cq {
     /// It is on the schedule's list of CQs to look at when the turn ends.
     pub(super) touched: bool,
     pub(super) wants_timestamps: bool,
+    pub(super) ignores_overrun: bool,
     arming: Arming,
 }
 
@@ -23,7 +26,7 @@ impl Cq {
     pub fn new(
         (context, doorbell): (ContextHandle, u32),
         (ring, capacity): (AnyCompletionRing, u32),
-        wants_timestamps: bool,
+        flags: u32,
     ) -> Self {
         Self {
             context,
@@ -33,7 +36,8 @@ impl Cq {
             ring,
             failure: None,
             touched: false,
-            wants_timestamps,
+            wants_timestamps: flags & CQ_TIMESTAMPS != 0,
+            ignores_overrun: flags & CQ_IGNORE_OVERRUN != 0,
             arming: Arming::default(),
         }
     }

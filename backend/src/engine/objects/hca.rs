@@ -6,6 +6,7 @@ use vrdma_abi::EventKind;
 use vrdma_control::TrafficTotals;
 
 use super::events::{EventSink, Events};
+use super::sanitizer::Sanitizer;
 use super::schedule::Schedule;
 use super::{Objects, Port};
 use crate::engine::hooks::{Held, Hooks, Incident, Journal};
@@ -25,6 +26,9 @@ pub struct Hca {
     pub held: Held,
     pub journal: Journal,
     pub traffic: TrafficTotals,
+    pub sanitizer: Option<Box<Sanitizer>>,
+    /// How many findings that has reported.
+    pub misuses: u64,
     /// While this is false, nothing may touch `ram`.
     running: bool,
     /// The device serves nothing but `Hello`.
@@ -42,6 +46,8 @@ impl Hca {
     ) -> Self {
         Self {
             events: Events::new(sink, config.max_events),
+            sanitizer: config.sanitize.as_ref().map(|_| Box::default()),
+            misuses: 0,
             config,
             clock,
             ram: Arc::default(),
@@ -93,6 +99,7 @@ impl Hca {
     fn drop_objects(&mut self) {
         self.objects.clear(self.config.limits.max_pages);
         (self.schedule, self.held) = Default::default();
+        self.sanitizer.iter_mut().for_each(|it| it.clear());
         for port in &mut self.ports {
             (port.flows, port.management, port.is_sniffed) = Default::default();
         }

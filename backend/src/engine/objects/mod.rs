@@ -12,6 +12,7 @@ pub mod notify;
 pub mod paging;
 mod port;
 mod qp;
+pub mod sanitizer;
 mod schedule;
 mod srq;
 mod tables;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use vrdma_abi::EventKind;
 
-use super::{Doorbell, Hca};
+use super::{Doorbell, Hca, sanitizer};
 use crate::engine::queue::wakeup::Barrier;
 use crate::engine::types::ContextHandle;
 
@@ -28,6 +28,9 @@ pub fn collect_doorbells(hca: &mut Hca) -> bool {
     let mut rung = false;
     for index in 0..hca.schedule.polled.len() {
         rung |= collect_from(hca, hca.schedule.polled[index]);
+    }
+    if hca.sanitizer.is_some() {
+        rung |= sanitizer::look(hca);
     }
     rung
 }

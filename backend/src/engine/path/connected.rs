@@ -7,7 +7,7 @@ use super::receive::{self, Unserved};
 use super::route::Route;
 use super::sender::{Connection, Sender, Stop};
 use crate::engine::device::{Destination, Remark};
-use crate::engine::objects::Hca;
+use crate::engine::objects::{Hca, sanitizer};
 use crate::engine::transport::{Progress, Refusal, Segment};
 use crate::engine::types::{Cause, Failure, Fault, Mac, MessageKind, QpHandle, QpNum, SendWr};
 use crate::engine::wire::{Operation, Packet, Response, check_path_mtu};
@@ -165,8 +165,11 @@ pub fn transmit(
         };
         return exit::send_unreliable(sender, &departure, (packet, payload));
     }
-    let requester = sender.source.number;
-    carry(
+    let (requester, mut overlap) = (sender.source.number, None);
+    let writes = sender.hca.sanitizer.is_some() && matches!(packet.operation, Operation::Write(_));
+    let writer =
+        writes.then(|| sanitizer::writer(sender.hca, (sender.handle, wr), wr.remote_address));
+    let response = carry(
         sender,
         (packet, packet.packet_length),
         #[inline(always)]
@@ -180,6 +183,9 @@ pub fn transmit(
                 None => receive::serve(hca, qp, (packet, payload), progress.ahead(), spans),
                 Some(&fault) => Err(receive::inject(hca, qp, packet, fault).into()),
             };
+            if let (Some(Some(writer)), Ok(_)) = (&writer, &served) {
+                overlap = sanitizer::check_overlap(hca, writer, spans);
+            }
             let response = match served {
                 Ok(response) => response,
                 Err(Unserved::Sender(error)) => return Err(error.into()),
@@ -188,7 +194,9 @@ pub fn transmit(
             };
             Ok(return_to(requester, hca, qp, response))
         },
-    )
+    );
+    overlap.into_iter().for_each(|misuse| sender.report(misuse));
+    response
 }
 
 /// Fetches a segment of a READ's response into `sink`. `packet` asks for what is left of it.

@@ -2,7 +2,9 @@
 
 use vrdma_abi::{Address, Counter, EventKind, QpState, QpType, WcStatus};
 
-use crate::engine::objects::{Hca, Qp, RecvSource, ResponderParts, completion, link_state, paging};
+use crate::engine::objects::{
+    Hca, Qp, RecvSource, ResponderParts, completion, link_state, paging, sanitizer,
+};
 use crate::engine::transport::{Refusal, Responder, Target};
 use crate::engine::types::{
     Cause, Failure, Fault, Gid, Handle, Lid, MessageKind, PdHandle, QpHandle, QpNum, SrqHandle,
@@ -226,6 +228,9 @@ pub fn serve(
     let completion = responder.commit(&copied, (&mut objects.keys, (pd, handle)), mtu)?;
 
     let (port, peer) = (attributes.port, QpNum(attributes.dest_qp_num));
+    if hca.sanitizer.is_some() {
+        sanitizer::check_remote_access(hca, (pd, handle), packet);
+    }
     if let Some(mut completion) = completion {
         completion.src_qp = peer;
         completion::complete_receive(hca, handle, &mut completion);

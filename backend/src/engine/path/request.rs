@@ -8,7 +8,7 @@ use super::gather;
 use super::points::{self, Request};
 use super::sender::{Sender, Served, Stop};
 use crate::engine::device::Contended;
-use crate::engine::objects::{completion, paging};
+use crate::engine::objects::{completion, paging, sanitizer};
 use crate::engine::queue::SendRing;
 use crate::engine::transport::{Progress, Requester, Segment, WaitReason, Wqe};
 use crate::engine::types::{Cause, Failure, MemoryKey, MessageKind, Operands, SendWr};
@@ -16,9 +16,12 @@ use crate::engine::types::{Cause, Failure, MemoryKey, MessageKind, Operands, Sen
 /// Takes the next request from the ring if the QP is in RTS, and says whether it may send at all.
 #[inline(always)]
 pub fn fetch(sender: &mut Sender, requester: &mut Requester) -> bool {
+    let is_held = sender.hca.sanitizer.is_some()
+        && sender.qp().state == QpState::Rts
+        && sanitizer::holds(sender.hca, sender.handle, sender.turn.peers.now);
     let (objects, ram) = (&mut sender.hca.objects, sender.turn.ram);
     let qp = &mut objects.qps[sender.handle];
-    if let (QpState::Rts, Some(send)) = (qp.state, &mut qp.send) {
+    if let (QpState::Rts, Some(send), false) = (qp.state, &mut qp.send, is_held) {
         requester.fetch(
             &mut objects.wqes,
             #[inline(always)]

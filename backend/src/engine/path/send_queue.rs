@@ -118,7 +118,8 @@ fn send(sender: &mut Sender, requester: &mut Requester, scratch: &mut Gathered) 
             }
             Next::Idle(until) => {
                 sender.hca.schedule.set_timer(handle, qp, until);
-                if requester.is_idle() && spin::for_more(sender) {
+                // A request that the sanitizer holds would end the spinning at once.
+                if requester.is_idle() && sender.hca.sanitizer.is_none() && spin::for_more(sender) {
                     continue;
                 }
                 spin::count_idle(&mut sender.hca.objects.qps[handle]);

@@ -6,7 +6,8 @@ use super::report;
 use super::route::{self, Route};
 use crate::engine::device::{Contended, Destination, Endpoint, Peers};
 use crate::engine::fabric::Target;
-use crate::engine::objects::{Hca, Qp};
+use crate::engine::hooks::Misuse;
+use crate::engine::objects::{Hca, Qp, sanitizer};
 use crate::engine::transport::{Progress, Source};
 use crate::engine::types::{Cause, Failure, Mac, MessageKind, PdHandle, QpHandle, SendWr};
 use crate::engine::wire::{Frames, NetworkHeader};
@@ -250,6 +251,11 @@ impl<'a, 't> Sender<'a, 't> {
         if !self.for_driver {
             self.hca.count_traffic(kind, messages, bytes);
         }
+    }
+
+    /// Reports a finding of the sanitizer about the QP's program.
+    pub fn report(&mut self, misuse: Misuse) {
+        sanitizer::report(self.hca, self.qp().context, misuse);
     }
 
     /// Writes in the journal that a request has failed with `status`, or else was dropped.

@@ -82,6 +82,7 @@ impl Granted {
 pub fn serve(sender: &mut Sender, requester: &mut Requester, spans: &mut Vec<Span>) {
     while sender.source.transport == QpType::Rc
         && !sender.is_interface
+        && sender.hca.sanitizer.is_none()
         && requester.is_idle()
         && sender.turn.budget > 0
         && let Some(first) = peek(sender)

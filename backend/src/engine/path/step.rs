@@ -7,7 +7,7 @@ use vrdma_abi::{Counter, QpType};
 use super::points::{self, Plan, Request};
 use super::sender::{Gathered, Sender, Stop};
 use super::{connected, datagram, frame, gather, management, request};
-use crate::engine::objects::link_state;
+use crate::engine::objects::{link_state, sanitizer};
 use crate::engine::transport::{Progress, WaitReason, Wqe};
 use crate::engine::types::{Access, Failure, MessageKind, SendWr};
 use crate::engine::wire::Response;
@@ -165,6 +165,12 @@ pub fn receive_response(
             plan.capture(sender, wr, (&packet, Payload::Bytes(&[])), &response);
         }
         return Err(retry(sender, (wr, progress), &response));
+    }
+    if let (MessageKind::Read, Some(_), Some(sge)) = (kind, &sender.hca.sanitizer, wr.sges.first())
+        && let Some(writer) = sanitizer::writer(sender.hca, (sender.handle, wr), sge.address)
+        && let Some(misuse) = sanitizer::check_overlap(sender.hca, &writer, sink)
+    {
+        sender.report(misuse);
     }
     if let Some(plan) = &plan {
         let stored = Payload::Guest(ram, sink);

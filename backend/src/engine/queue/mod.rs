@@ -63,6 +63,9 @@ pub trait SendRing: WorkRing {
     /// refused still has the fields that its completion needs.
     fn pop(&mut self, ram: &GuestRam, wr: &mut SendWr) -> Option<Result<(), Cause>>;
 
+    /// The same for the request that has `ahead` others before it, and stays in the ring.
+    fn peek(&self, ram: &GuestRam, ahead: u32, wr: &mut SendWr) -> Option<Result<(), Cause>>;
+
     /// The next request, which stays in the ring, if it is sound and that simple. A format that
     /// always says no is only slower.
     fn peek_simple(&self, ram: &GuestRam) -> Option<SimpleWr>;
@@ -93,6 +96,9 @@ pub trait SendRing: WorkRing {
 pub trait RecvRing: WorkRing {
     /// Copies the next request into `wr`, and says whether there was one.
     fn pop(&mut self, ram: &GuestRam, wr: &mut RecvWr) -> bool;
+
+    /// The same for the request that has `ahead` others before it, and stays in the ring.
+    fn peek(&self, ram: &GuestRam, ahead: u32, wr: &mut RecvWr) -> bool;
 
     /// Has the guest ring the QP's doorbell for each receive from now on, so that it is flushed.
     fn start_flushing(&self, _ram: &GuestRam) {}

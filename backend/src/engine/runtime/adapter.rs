@@ -40,7 +40,9 @@ impl Adapter {
 
     /// Replaces the memory table.
     pub fn set_memory(&self, memory: GuestMemoryMmap) {
-        self.device.lock().ram = Arc::new(GuestRam::new(memory, Arc::clone(&self.truncated)));
+        let mut hca = self.device.lock();
+        let shadow = hca.sanitizer.as_ref().map(|it| Arc::clone(&it.shadow));
+        hca.ram = Arc::new(GuestRam::new(memory, Arc::clone(&self.truncated), shadow));
     }
 
     /// What must be set before blank pages take the place of lost ones. From then on every copy to
@@ -102,6 +104,7 @@ impl Adapter {
         // their CQs when it returns.
         let urgent = end_chaos_for(&mut hca, commands::command_of(request));
         notify::unpark(&mut hca);
+        commands::prepare_sanitizer(&mut hca, request);
         runner.catch_up(&self.device, &mut hca, urgent);
         let length = commands::run(
             self.device.id,
@@ -138,7 +141,7 @@ fn end_chaos_for(hca: &mut Hca, command: Option<Command>) -> bool {
         .hooks
         .as_ref()
         .is_some_and(|hooks| hooks.chaos.is_some());
-    let urgent = chaos && !matches!(command, Some(Command::DeregMr | Command::Ping));
+    let urgent = chaos && command.is_none_or(|it| it != Command::DeregMr && commands::is_verb(it));
     if urgent {
         hca.schedule.resume_where(&mut hca.objects.qps, |wqe| {
             wqe.progress.release(|reason| reason == WaitReason::Chaos)

@@ -64,15 +64,17 @@ impl Engine {
     /// Describes the guests, and unless `brief` their QPs.
     pub fn status(&self, brief: bool) -> Status {
         let topology = self.shared.switch.topology();
-        let (mut traffic, departed) = {
+        let (mut traffic, mut misuses, departed) = {
             let departed = self.shared.departed.lock();
             (
                 departed.traffic,
+                departed.misuses,
                 departed.guests.iter().rev().cloned().collect(),
             )
         };
         let mut guests = self.each_device(|_, hca| {
             traffic += hca.traffic;
+            misuses += hca.misuses;
             let mut guest = status::guest(hca);
             if !brief {
                 guest.qps = status::qps(hca, &topology);
@@ -91,6 +93,7 @@ impl Engine {
             faults: hooks.rules.iter().map(|rule| rule.report()).collect(),
             chaos: hooks.chaos.map(|Chaos(seed)| seed),
             captures: hooks.taps.len(),
+            misuses,
             traffic,
         }
     }
@@ -110,7 +113,7 @@ impl Engine {
             }
             why.forgotten += journal.forgotten;
             if clear {
-                *journal = Journal::default();
+                journal.clear_failures();
             }
         };
         self.each_device(|device, hca| {
@@ -136,6 +139,23 @@ impl Engine {
         });
         why.recent.extend(missed.map(|(exit, _)| exit));
         why.recent.sort_by(|a, b| b.first.total_cmp(&a.first));
+        why
+    }
+
+    /// The sanitizer's findings, which are then forgotten.
+    pub fn take_misuses(&self) -> Why {
+        let (mut why, now) = (Why::default(), self.shared.clock.now());
+        let mut take = |config: &DeviceConfig, journal: &mut Journal| {
+            let entries = journal.take_misuses().into_iter().rev();
+            (why.recent).extend(entries.map(|entry| why::explain(&entry, config, now)));
+        };
+        self.each_device(|device, hca| {
+            take(&device.config, &mut hca.journal);
+            hca.misuses = 0;
+        });
+        let mut departed = self.shared.departed.lock();
+        (departed.journals.iter_mut()).for_each(|(config, journal)| take(config, journal));
+        departed.misuses = 0;
         why
     }
 
@@ -237,9 +257,11 @@ impl Engine {
             for port in ports {
                 self.plug_or_pull(hca, port, true);
             }
-            hca.journal = Journal::default();
+            (hca.journal, hca.misuses) = Default::default();
         });
-        self.shared.departed.lock().journals.clear();
+        let mut departed = self.shared.departed.lock();
+        (departed.journals, departed.misuses) = Default::default();
+        drop(departed);
         for uplink in &self.shared.switch.topology().uplinks {
             uplink.counts.lock().recent.clear();
         }

@@ -9,7 +9,7 @@ use parking_lot::MutexGuard;
 
 use super::shared::Shared;
 use crate::engine::device::{self, Device, Peers, Topology};
-use crate::engine::objects::{Hca, infiniband, link_state, notify};
+use crate::engine::objects::{Hca, infiniband, link_state, notify, sanitizer};
 use crate::engine::path::{self, Scratch, Served, Turn};
 use crate::engine::queue::SendRing;
 use crate::engine::types::Handle;
@@ -257,6 +257,7 @@ fn next_deadline(hca: &Hca) -> Option<Duration> {
         link_state::next_return(hca),
         infiniband::next_arrival(hca),
         hca.held.next_release(),
+        sanitizer::next_release(hca),
     ];
     deadlines.into_iter().flatten().min()
 }

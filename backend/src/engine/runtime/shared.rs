@@ -51,6 +51,7 @@ pub struct Departed {
     /// Those that went while their driver had the device, the latest first.
     pub guests: VecDeque<Departure>,
     pub traffic: TrafficTotals,
+    pub misuses: u64,
     /// Empty tables, which know the QP numbers and keys that peers may remember.
     objects: HashMap<String, Objects>,
 }
@@ -65,6 +66,7 @@ impl Departed {
     pub fn keep(&mut self, hca: &mut Hca) {
         let name = &hca.config.name;
         self.traffic += std::mem::take(&mut hca.traffic);
+        self.misuses += std::mem::take(&mut hca.misuses);
         (self.objects).insert(name.clone(), std::mem::take(&mut hca.objects));
         let journal = std::mem::take(&mut hca.journal);
         if !journal.is_empty() {

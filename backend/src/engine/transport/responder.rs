@@ -223,6 +223,11 @@ impl Responder {
         self.receive_pd.is_some()
     }
 
+    /// That receive's place in its ring.
+    pub fn receive_index(&self) -> Option<u32> {
+        self.receive_pd.map(|_| self.receive.index)
+    }
+
     /// Makes sure that it holds a receive.
     #[inline(always)]
     pub fn hold_receive(&mut self, receives: &mut impl Receives) -> Result<PdHandle, Refusal> {

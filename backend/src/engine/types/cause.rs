@@ -202,6 +202,13 @@ pub enum Cause {
         address: u64,
         writable: bool,
     },
+    #[error("the sanitizer has found a misuse")]
+    Misuse,
+    #[error(
+        "the guest's driver is too old to help the sanitizer; \
+         install the driver from the daemon's release, or leave out --sanitize"
+    )]
+    DriverLacksSanitizer,
 }
 
 impl Cause {
@@ -266,7 +273,7 @@ impl Cause {
                     Self::ExcessBits { .. } => CauseCode::Limit,
                     Self::KeyBeyondTag(_) => CauseCode::KeyState,
                     Self::AtomicSge(_) => CauseCode::Value,
-                    Self::DriverLacksInfiniband => CauseCode::Version,
+                    Self::DriverLacksInfiniband | Self::DriverLacksSanitizer => CauseCode::Version,
                     Self::PortNotActive(_) | Self::ManagerRestarting => CauseCode::NoManager,
                     Self::NoSuchLid(_) | Self::UnknownStation(_) => CauseCode::NoRoute,
                     Self::Routed { .. } => CauseCode::NoDestinationGid,
@@ -285,7 +292,7 @@ impl Cause {
             PortDown NoSourceGid NoRoute NoDestinationGid PeerPaused NoSuchQp PeerState WrongPeer
             Psn Qkey PathMtu PortMtu XrcSrq CqOverrun Flushed Offload Injected ProgramEnded
             ProgramStopped Disconnected NoListener Rejected Pkey NoPath Icrc PacketsLost
-            UplinkSilent PeerAnswer PageFault BadAddress
+            UplinkSilent PeerAnswer PageFault BadAddress Misuse
         }
     }
 
@@ -293,7 +300,9 @@ impl Cause {
     pub fn errno(&self) -> i32 {
         match self {
             Self::Unsupported(_) => libc::EOPNOTSUPP,
-            Self::Version { .. } | Self::DriverLacksInfiniband => libc::EPROTONOSUPPORT,
+            Self::Version { .. } | Self::DriverLacksInfiniband | Self::DriverLacksSanitizer => {
+                libc::EPROTONOSUPPORT
+            }
             Self::InUse(_) => libc::EBUSY,
             Self::Quota(_) => libc::ENOMEM,
             Self::Privilege(_) => libc::EPERM,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use vrdma_abi::{CAP_DMABUF, Limits};
-use vrdma_control::Profile;
+use vrdma_control::{Profile, Sanitize};
 
 use super::{Behavior, SubnetConfig, table};
 
@@ -63,6 +63,8 @@ pub struct DeviceConfig {
     pub profile: Profile,
     /// Its RoCE traffic travels as packets even within the daemon.
     pub wire: bool,
+    /// Turns the sanitizer on.
+    pub sanitize: Option<Sanitize>,
 }
 
 impl DeviceConfig {

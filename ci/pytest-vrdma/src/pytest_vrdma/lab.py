@@ -290,7 +290,7 @@ class Lab:
         return "\n".join(f"[{name}] {line}" for name, lines in tails for line in lines)
 
     def check(self) -> None:
-        """Fails on a kernel's oops or warning, or a crash of the daemon or a QEMU, since the last check."""
+        """Fails on a kernel's oops or warning, a crash, or a misuse, since the last check."""
         __tracebackhide__ = True
         info = json.loads(self._lab("info", "--json").stdout)
         guests = {guest["name"]: guest["kernel_faults"] for guest in info["guests"]}
@@ -298,5 +298,12 @@ class Lab:
         for name, faults in ({"lab": info["crashes"]} | guests).items():
             new += [f"{name}: {fault}" for fault in faults[self._faults_seen[name] :]]
             self._faults_seen[name] = len(faults)
+        words = info["daemon"]["command_line"] if info["daemon"] else []
+        if any(word.startswith("--sanitize") for word in words) and not info["daemon"]["ended"]:
+            new += [finding["text"] for finding in self.misuses()]
         if new:
             raise AssertionError("\n".join(new))
+
+    def misuses(self) -> list[Json]:
+        """Takes the sanitizer's findings, which then fail neither the test nor the lab."""
+        return list(json.loads(self.vrdma("why", "--json", "--take-misuses").stdout)["recent"])

@@ -37,6 +37,9 @@ pub enum Command {
         /// Then forget them, so that the next time shows only what is new
         #[arg(long)]
         clear: bool,
+        /// Show only the sanitizer's findings, and forget them, so that they fail no lab
+        #[arg(long, conflicts_with = "clear")]
+        take_misuses: bool,
         #[command(flatten)]
         daemon: Daemon,
     },
@@ -134,10 +137,15 @@ pub fn run(command: Command) -> Result {
         Command::Why {
             json,
             clear,
+            take_misuses,
             daemon,
         } => {
-            let access = if clear { Access::Change } else { Access::Read };
-            let why: Why = daemon.connect(access)?.ask(&Request::Why { clear })?;
+            let (access, request) = match (clear, take_misuses) {
+                (_, true) => (Access::Change, Request::TakeMisuses {}),
+                (true, _) => (Access::Change, Request::Why { clear }),
+                _ => (Access::Read, Request::Why { clear }),
+            };
+            let why: Why = daemon.connect(access)?.ask(&request)?;
             show(json, &why, |why| match why.is_empty() {
                 true => "nothing has failed, and nothing is stuck\n".into(),
                 false => why.to_string(),

@@ -11,7 +11,7 @@ use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap};
 use vrdma_abi::{Event, MAX_MESSAGE_BYTES, PROTOCOL_ROCE_V1, PROTOCOL_ROCE_V2};
 use vrdma_backend::engine::{
     ALL_CAPABILITIES, Adapter, DEFAULT_LIMITS, DEFAULT_MAX_EVENTS, DeviceConfig, Engine, EventSink,
-    ManualClock, PortConfig, Profile, SubnetConfig,
+    ManualClock, PortConfig, Profile, Sanitize, SubnetConfig,
 };
 
 use super::Transport;
@@ -25,6 +25,8 @@ pub struct Testbed {
     pub clock: Arc<ManualClock>,
     /// Whether the guests that are added from now on send packets to each other.
     pub wire: bool,
+    /// Their sanitizer.
+    pub sanitize: Option<Sanitize>,
     guests: AtomicU16,
 }
 
@@ -42,6 +44,7 @@ impl Testbed {
             engine: Engine::manual(Arc::clone(&clock)),
             clock,
             wire: false,
+            sanitize: None,
             guests: AtomicU16::new(first),
         }
     }
@@ -88,6 +91,7 @@ impl Testbed {
             capabilities: ALL_CAPABILITIES,
             profile: Profile::Strict,
             wire: self.wire,
+            sanitize: self.sanitize.clone(),
         }
     }
 

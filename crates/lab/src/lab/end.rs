@@ -138,6 +138,12 @@ impl Lab {
             why.to_string()
                 .lines()
                 .for_each(|line| say!("[why] {line}"));
+        } else {
+            let misuses = why.recent.iter().filter(|it| it.misuse.is_some());
+            misuses.for_each(|finding| say!("[sanitizer] {}", finding.text));
+        }
+        if status.misuses > 0 {
+            findings.failures.push(Error::Misuse);
         }
         for fault in status.faults.iter().filter(|fault| !fault.has_fired()) {
             let must_fire = match ending {

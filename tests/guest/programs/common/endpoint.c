@@ -1,7 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0 OR BSD-3-Clause
+#include <fcntl.h>
+#include <linux/udmabuf.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "endpoint.h"
 
@@ -344,4 +349,20 @@ bool all_bytes_are(const void *buffer, size_t length, uint8_t value)
 		if (bytes[i] != value)
 			return false;
 	return true;
+}
+
+int dmabuf_create(size_t length, uint8_t **memory)
+{
+	struct udmabuf_create request = {
+		.memfd = memfd_create("dma-buf", MFD_ALLOW_SEALING),
+		.size = length,
+	};
+	int fd;
+
+	CHECK_OK(ftruncate(request.memfd, length));
+	CHECK_OK(fcntl(request.memfd, F_ADD_SEALS, F_SEAL_SHRINK));
+	*memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, request.memfd, 0);
+	fd = ioctl(open("/dev/udmabuf", O_RDWR), UDMABUF_CREATE, &request);
+	CHECK(fd >= 0 && *memory != MAP_FAILED);
+	return fd;
 }

@@ -95,6 +95,9 @@ void expect_no_completion(struct ibv_cq *cq);
 void expect_event(enum ibv_event_type type, uintptr_t element);
 bool fd_readable(int fd, int milliseconds);
 
+/* A dma-buf of udmabuf, whose zeroed memory is mapped too. */
+int dmabuf_create(size_t length, uint8_t **memory);
+
 void pattern_fill(void *buffer, size_t length, unsigned int seed);
 bool all_bytes_are(const void *buffer, size_t length, uint8_t value);
 

@@ -65,11 +65,11 @@ impl Receives {
         }
     }
 
-    #[inline]
-    fn decode(&self, ram: &GuestRam, wr: &mut RecvWr) -> Option<()> {
-        let slot = self.ring.posted(ram, 0)?;
+    #[inline(always)]
+    fn decode(&self, ram: &GuestRam, ahead: u32, wr: &mut RecvWr) -> Option<()> {
+        let slot = self.ring.posted(ram, ahead)?;
         let entry: RecvEntry = slot.read(0).ok()?;
-        (wr.wr_id, wr.index) = (entry.wr_id, self.ring.next);
+        (wr.wr_id, wr.index) = (entry.wr_id, self.ring.next.wrapping_add(ahead));
         wr.well_formed = u32::from(entry.count) <= self.max_sge && entry.reserved == 0;
         let count = if wr.well_formed { entry.count } else { 0 };
         wr.sges.resize(count.into(), Sge::default());
@@ -96,12 +96,16 @@ impl WorkRing for Receives {
 impl RecvRing for Receives {
     #[inline]
     fn pop(&mut self, ram: &GuestRam, wr: &mut RecvWr) -> bool {
-        let found = self.decode(ram, wr).is_some();
+        let found = self.decode(ram, 0, wr).is_some();
         if found {
             self.ring.advance(ram);
             self.free_slots(ram);
         }
         found
+    }
+
+    fn peek(&self, ram: &GuestRam, ahead: u32, wr: &mut RecvWr) -> bool {
+        self.decode(ram, ahead, wr).is_some()
     }
 
     fn start_flushing(&self, ram: &GuestRam) {

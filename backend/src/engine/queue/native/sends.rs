@@ -122,6 +122,12 @@ impl SendRing for Sends {
         Some(self.decode(Reader { slot, offset: 0 }, wr))
     }
 
+    fn peek(&self, ram: &GuestRam, ahead: u32, wr: &mut SendWr) -> Option<Result<(), Cause>> {
+        let slot = self.ring.posted(ram, ahead)?;
+        wr.index = self.ring.next.wrapping_add(ahead);
+        Some(self.decode(Reader { slot, offset: 0 }, wr))
+    }
+
     #[inline(always)]
     fn peek_simple(&self, ram: &GuestRam) -> Option<SimpleWr> {
         const OPTIONAL: SendFlags = SendFlags::FENCE

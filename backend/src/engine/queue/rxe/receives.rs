@@ -40,14 +40,14 @@ impl Receives {
         })
     }
 
-    fn decode(&self, ram: &GuestRam, wr: &mut RecvWr) -> Option<()> {
+    fn decode(&self, ram: &GuestRam, index: u32, wr: &mut RecvWr) -> Option<()> {
         let ring = &self.requests.ring;
-        let entry: RxeRecvEntry = ring.read(ram).ok()?;
-        (wr.wr_id, wr.index) = (entry.wr_id, ring.next);
+        let entry: RxeRecvEntry = ring.read(ram, index).ok()?;
+        (wr.wr_id, wr.index) = (entry.wr_id, index);
         wr.well_formed = entry.data.count <= self.max_sge;
         let count = if wr.well_formed { entry.data.count } else { 0 };
         wr.sges.resize(count as usize, Sge::default());
-        let sges = (ring.next, size_of::<RxeRecvEntry>());
+        let sges = (index, size_of::<RxeRecvEntry>());
         ring.read_bytes(ram, sges, wr.sges.as_mut_bytes()).ok()
     }
 }
@@ -70,13 +70,18 @@ impl WorkRing for Receives {
 impl RecvRing for Receives {
     #[inline(never)]
     fn pop(&mut self, ram: &GuestRam, wr: &mut RecvWr) -> bool {
-        if self.requests.waiting(ram) == 0 || self.decode(ram, wr).is_none() {
+        if !self.peek(ram, 0, wr) {
             return false;
         }
         let next = wr.index.wrapping_add(1);
         (self.requests.ring.next, self.vain_looks) = (next, 0);
         self.requests.free_slots(ram, next);
         true
+    }
+
+    fn peek(&self, ram: &GuestRam, ahead: u32, wr: &mut RecvWr) -> bool {
+        let index = self.requests.ring.next.wrapping_add(ahead);
+        self.requests.waiting(ram) > ahead && self.decode(ram, index, wr).is_some()
     }
 
     fn next_look(&mut self) -> Option<Duration> {

@@ -111,10 +111,14 @@ impl Ring {
         Ok(())
     }
 
-    /// The start of the next entry.
-    pub fn read<T: FromBytes + IntoBytes>(&self, ram: &GuestRam) -> Result<T, Unmapped> {
+    /// The start of entry `index`.
+    pub fn read<T: FromBytes + IntoBytes>(
+        &self,
+        ram: &GuestRam,
+        index: u32,
+    ) -> Result<T, Unmapped> {
         let mut value = T::new_zeroed();
-        self.read_bytes(ram, (self.next, 0), value.as_mut_bytes())?;
+        self.read_bytes(ram, (index, 0), value.as_mut_bytes())?;
         Ok(value)
     }
 

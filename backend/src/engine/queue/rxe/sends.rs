@@ -166,11 +166,17 @@ impl WorkRing for Sends {
 impl SendRing for Sends {
     #[inline(never)]
     fn pop(&mut self, ram: &GuestRam, wr: &mut SendWr) -> Option<Result<(), Cause>> {
-        if self.requests.waiting(ram) == 0 {
+        let checked = self.peek(ram, 0, wr)?;
+        self.skip(ram);
+        Some(checked)
+    }
+
+    fn peek(&self, ram: &GuestRam, ahead: u32, wr: &mut SendWr) -> Option<Result<(), Cause>> {
+        if self.requests.waiting(ram) <= ahead {
             return None;
         }
-        let entry = self.requests.ring.read(ram).ok()?;
-        wr.index = self.skip(ram);
+        wr.index = self.requests.ring.next.wrapping_add(ahead);
+        let entry = self.requests.ring.read(ram, wr.index).ok()?;
         Some(self.decode(ram, &entry, wr))
     }
 

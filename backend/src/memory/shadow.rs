@@ -1,0 +1,151 @@
+//! Copies of the buffers that are posted, which show when a program writes to one.
+//!
+//! The device's own writes are no news: each is compared before, and copied after. Requests with the
+//! same buffer share its copy.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
+use vrdma_abi::PAGE_BYTES;
+
+use super::{GuestRam, Span};
+
+const PAGE: u64 = PAGE_BYTES as u64;
+/// Beyond these, a buffer goes unwatched: the copies, the uses of copies, and the copies in a page.
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_USES: usize = 1 << 20;
+const MAX_IN_PAGE: usize = 256;
+
+/// The copy of a buffer's bytes in one page.
+struct Piece {
+    range: Range<u64>,
+    bytes: Box<[u8]>,
+    /// The numbers of its watches. Older ones have lower numbers.
+    watches: BTreeSet<u64>,
+}
+
+impl Piece {
+    /// Brings the copy up to date, and returns the address of the first byte that has changed.
+    fn refresh(&mut self, ram: &GuestRam, room: &mut Vec<u8>) -> Option<u64> {
+        room.resize(self.bytes.len(), 0);
+        let now = ram.slice(self.range.start, room.len()).ok()?;
+        now.read_bytes(0, room).ok()?;
+        if **room == *self.bytes {
+            return None;
+        }
+        let same = room.iter().zip(&self.bytes).take_while(|(a, b)| a == b);
+        let address = self.range.start + same.count() as u64;
+        self.bytes.copy_from_slice(room);
+        Some(address)
+    }
+}
+
+/// One request's buffer, while it is watched.
+pub struct Watch {
+    number: u64,
+    spans: Box<[Span]>,
+}
+
+#[derive(Default)]
+pub struct Shadow {
+    pages: HashMap<u64, Vec<Piece>>,
+    /// The first change that was found for a watch.
+    changes: HashMap<u64, u64>,
+    watches: u64,
+    bytes: u64,
+    uses: usize,
+    room: Vec<u8>,
+}
+
+/// The pages of some memory, each with its part of that.
+fn pieces(spans: &[Span]) -> impl Iterator<Item = (u64, Range<u64>)> {
+    spans.iter().flat_map(|span| {
+        let end = span.address + span.length;
+        let pages = span.address / PAGE..end.div_ceil(PAGE);
+        pages.map(move |page| {
+            let start = page * PAGE;
+            (
+                page,
+                span.address.max(start)..end.min(start.saturating_add(PAGE)),
+            )
+        })
+    })
+}
+
+impl Shadow {
+    pub fn watch(&mut self, ram: &GuestRam, spans: &[Span]) -> Watch {
+        self.watches += 1;
+        for (page, range) in pieces(spans) {
+            let length = range.end - range.start;
+            let own = self.pages.entry(page).or_default();
+            let has_room = self.bytes + length <= MAX_BYTES && own.len() < MAX_IN_PAGE;
+            let index = own.iter().position(|piece| piece.range == range);
+            if self.uses >= MAX_USES || (index.is_none() && !has_room) {
+                own.is_empty().then(|| self.pages.remove(&page));
+                break;
+            }
+            if index.is_none() {
+                self.bytes += length;
+                own.push(Piece {
+                    range,
+                    bytes: vec![0; usize::try_from(length).unwrap_or(0)].into(),
+                    watches: BTreeSet::new(),
+                });
+            }
+            let index = index.unwrap_or(own.len() - 1);
+            let piece = &mut own[index];
+            if let (Some(address), Some(&oldest)) =
+                (piece.refresh(ram, &mut self.room), piece.watches.first())
+            {
+                self.changes.entry(oldest).or_insert(address);
+            }
+            self.uses += usize::from(piece.watches.insert(self.watches));
+        }
+        Watch {
+            number: self.watches,
+            spans: spans.into(),
+        }
+    }
+
+    /// Ends a watch, after a last look if there is `ram`. Returns the offset of a change in the buffer.
+    pub fn end(&mut self, ram: Option<&GuestRam>, watch: &Watch) -> Option<u64> {
+        let mut change = self.changes.remove(&watch.number);
+        for (page, range) in pieces(&watch.spans) {
+            let Some(own) = self.pages.get_mut(&page) else {
+                continue;
+            };
+            let Some(index) = own.iter().position(|piece| piece.range == range) else {
+                continue;
+            };
+            if own[index].watches.remove(&watch.number) {
+                self.uses -= 1;
+                change = change.or(ram.and_then(|ram| own[index].refresh(ram, &mut self.room)));
+            }
+            if own[index].watches.is_empty() {
+                self.bytes -= own.swap_remove(index).bytes.len() as u64;
+            }
+            if own.is_empty() {
+                self.pages.remove(&page);
+            }
+        }
+        let (address, mut offset) = (change?, 0);
+        watch.spans.iter().find_map(|span| {
+            let within = address.wrapping_sub(span.address);
+            offset += span.length;
+            (within < span.length).then(|| offset - span.length + within)
+        })
+    }
+
+    /// Refreshes the copies of some memory. If the program is to `blame`, changes count.
+    pub(super) fn refresh(&mut self, ram: &GuestRam, spans: &[Span], blame: bool) {
+        for (page, range) in pieces(spans) {
+            let own = self.pages.get_mut(&page).into_iter().flatten();
+            for piece in own.filter(|it| it.range.start < range.end && range.start < it.range.end) {
+                let change = piece.refresh(ram, &mut self.room).filter(|_| blame);
+                if let (Some(address), Some(&oldest)) = (change, piece.watches.first()) {
+                    self.changes.entry(oldest).or_insert(address);
+                }
+            }
+        }
+    }
+}
