@@ -155,8 +155,8 @@ static void vrdma_dma_report(struct work_struct *work)
 	spin_unlock_irq(&dma->lock);
 }
 
-/* Has @misuse reported if a byte of the range is not mapped. */
-static void vrdma_dma_check(struct vrdma_dma *dma, u64 address, u64 length,
+/* Has @misuse reported, and returns true, if a byte of the range is not mapped. */
+static bool vrdma_dma_check(struct vrdma_dma *dma, u64 address, u64 length,
 			    struct vrdma_reported_misuse *misuse, unsigned long caller)
 {
 	struct interval_tree_node *node;
@@ -173,6 +173,7 @@ static void vrdma_dma_check(struct vrdma_dma *dma, u64 address, u64 length,
 		queue_work(vrdma_wq, &dma->work);
 	}
 	spin_unlock_irqrestore(&dma->lock, flags);
+	return address < end;
 }
 
 /* Where a send entry has its SGEs. */
@@ -191,7 +192,7 @@ static const void *vrdma_sges_of(const struct vrdma_qp *qp, const struct vrdma_s
  * Checks the request with this index: as @caller posts it, or without one as its
  * completion is polled. Other keys than the PD's own are checked as they are registered.
  */
-void vrdma_dma_check_request(const struct ib_pd *pd, const struct vrdma_work_queue *queue,
+void vrdma_dma_check_request(const struct ib_pd *pd, struct vrdma_work_queue *queue,
 			     u32 index, unsigned long caller)
 {
 	const struct vrdma_recv_entry *receive = vrdma_ring_slot(&queue->ring, index);
@@ -205,6 +206,9 @@ void vrdma_dma_check_request(const struct ib_pd *pd, const struct vrdma_work_que
 	};
 	u32 count = receive->count;
 
+	/* What was never mapped would count as unmapped early too. */
+	if (!caller && READ_ONCE(queue->had_no_mapping))
+		return;
 	if (queue->qp && queue == &queue->qp->send) {
 		sge = vrdma_sges_of(queue->qp, send);
 		count = send->flags & VRDMA_SEND_INLINE ? 0 : send->count;
@@ -219,8 +223,9 @@ void vrdma_dma_check_request(const struct ib_pd *pd, const struct vrdma_work_que
 		}
 	}
 	for (; count; count--, sge++)
-		if (sge->lkey == pd->local_dma_lkey)
-			vrdma_dma_check(dma, sge->address, sge->length, &misuse, caller);
+		if (sge->lkey == pd->local_dma_lkey &&
+		    vrdma_dma_check(dma, sge->address, sge->length, &misuse, caller) && caller)
+			WRITE_ONCE(queue->had_no_mapping, true);
 }
 
 int vrdma_dma_start(struct vrdma_dev *dev)

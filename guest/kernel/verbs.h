@@ -92,6 +92,8 @@ struct vrdma_work_queue {
 	u32 head;
 	/* The QP is in the RESET state, where posting is refused. */
 	bool in_reset;
+	/* For the sanitizer: a buffer had no DMA mapping when it was posted. */
+	bool had_no_mapping;
 
 	/* A QP's only: the oldest slot in use, and where requests complete. */
 	u32 tail;
@@ -261,7 +263,7 @@ struct ib_mr *vrdma_reg_dm_mr(struct ib_pd *ibpd, struct ib_dm *ibdm,
 /* dma.c, which like the next two is there only with COMPAT_ODP */
 int vrdma_dma_start(struct vrdma_dev *dev);
 void vrdma_dma_stop(struct vrdma_dev *dev);
-void vrdma_dma_check_request(const struct ib_pd *pd, const struct vrdma_work_queue *queue,
+void vrdma_dma_check_request(const struct ib_pd *pd, struct vrdma_work_queue *queue,
 			     u32 index, unsigned long caller);
 
 /* stale.c */

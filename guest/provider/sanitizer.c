@@ -27,9 +27,28 @@ static int sync_device(struct vrdma_context *ctx)
 	return execute_ioctl(&ctx->verbs.context, cmd);
 }
 
+/*
+ * Returns the place. It does what takes long before the post, because the
+ * device may come upon a request before its notice, and then has no place for it.
+ */
+static uint32_t prepare(struct ibv_context *context, void *caller)
+{
+	struct vrdma_context *ctx = to_vctx(context);
+	int saved_errno = errno;
+	uint32_t place;
+
+	pthread_mutex_lock(&ctx->sanitizer_lock);
+	if (vrdma_load(&ctx->area->notice.unsettled))
+		sync_device(ctx);
+	place = caller ? vrdma_place(ctx, caller) : 0;
+	pthread_mutex_unlock(&ctx->sanitizer_lock);
+	errno = saved_errno;
+	return place;
+}
+
 /* Returns when the device has seen it. */
 static void notify(struct ibv_context *context, enum vrdma_notice_kind kind, uint32_t number,
-		   void *caller)
+		   uint32_t place)
 {
 	struct vrdma_context *ctx = to_vctx(context);
 	struct vrdma_notice *notice = &ctx->area->notice;
@@ -37,11 +56,9 @@ static void notify(struct ibv_context *context, enum vrdma_notice_kind kind, uin
 	uint32_t sequence;
 
 	pthread_mutex_lock(&ctx->sanitizer_lock);
-	if (vrdma_load(&notice->unsettled))
-		sync_device(ctx);
 	notice->kind = kind;
 	notice->number = number;
-	notice->place = caller ? vrdma_place(ctx, caller) : 0;
+	notice->place = place;
 	sequence = notice->sequence + 1;
 	vrdma_store(&notice->sequence, sequence);
 	if (kind == VRDMA_NOTICE_KIND_POSTED || kind == VRDMA_NOTICE_KIND_WAITS)
@@ -59,23 +76,20 @@ static void notify(struct ibv_context *context, enum vrdma_notice_kind kind, uin
 static inline void notify_wait(struct ibv_context *context)
 {
 	if (vrdma_load(&to_vctx(context)->may_be_held))
-		notify(context, VRDMA_NOTICE_KIND_WAITS, 0, NULL);
+		notify(context, VRDMA_NOTICE_KIND_WAITS, 0, prepare(context, NULL));
 }
 
-static void report(struct ibv_context *context, struct vrdma_reported_misuse *misuse, void *caller)
+static void report(struct ibv_context *context, struct vrdma_reported_misuse *misuse, uint32_t place)
 {
 	DECLARE_COMMAND_BUFFER(cmd, UVERBS_OBJECT_DEVICE, VRDMA_METHOD_REPORT_MISUSE, 1);
-	struct vrdma_context *ctx = to_vctx(context);
 
-	pthread_mutex_lock(&ctx->sanitizer_lock);
-	misuse->place = vrdma_place(ctx, caller);
-	pthread_mutex_unlock(&ctx->sanitizer_lock);
+	misuse->place = place;
 	fill_attr_in_ptr(cmd, VRDMA_ATTR_REPORT, misuse);
 	execute_ioctl(context, cmd);
 }
 
 /* For a post that was refused. Programs try again and again, so it is reported once. */
-static void check_signaled(struct vrdma_qp *qp, void *caller)
+static void check_signaled(struct vrdma_qp *qp, uint32_t place)
 {
 	struct vrdma_wq *sq = &qp->wq[VRDMA_WC_QUEUE_SEND];
 	const struct vrdma_send_entry *entry = NULL;
@@ -97,45 +111,53 @@ static void check_signaled(struct vrdma_qp *qp, void *caller)
 	qp->is_stuck |= is_stuck;
 	vrdma_unlock(&sq->lock);
 	if (is_stuck)
-		report(qp->verbs.qp.context, &misuse, caller);
+		report(qp->verbs.qp.context, &misuse, place);
 }
 
-static int after_send(struct ibv_qp *qp, int error, void *caller)
+static int after_send(struct ibv_qp *qp, int error, uint32_t place)
 {
-	notify(qp->context, VRDMA_NOTICE_KIND_POSTED, qp->qp_num, caller);
+	notify(qp->context, VRDMA_NOTICE_KIND_POSTED, qp->qp_num, place);
 	if (error)
-		check_signaled(to_vqp(qp), caller);
+		check_signaled(to_vqp(qp), place);
 	return error;
 }
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
-	return after_send(qp, vrdma_post_send(qp, wr, bad_wr), CALLER);
+	uint32_t place = prepare(qp->context, CALLER);
+
+	return after_send(qp, vrdma_post_send(qp, wr, bad_wr), place);
 }
 
 static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
 {
-	return after_send(qp, vrdma_bind_mw(qp, mw, bind), CALLER);
+	uint32_t place = prepare(qp->context, CALLER);
+
+	return after_send(qp, vrdma_bind_mw(qp, mw, bind), place);
 }
 
 int vrdma_sanitized_wr_complete(struct ibv_qp_ex *qp)
 {
-	return after_send(&qp->qp_base, vrdma_wr_complete(qp), CALLER);
+	uint32_t place = prepare(qp->qp_base.context, CALLER);
+
+	return after_send(&qp->qp_base, vrdma_wr_complete(qp), place);
 }
 
 static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
+	uint32_t place = prepare(qp->context, CALLER);
 	int error = vrdma_post_recv(qp, wr, bad_wr);
 
-	notify(qp->context, VRDMA_NOTICE_KIND_POSTED, qp->qp_num, CALLER);
+	notify(qp->context, VRDMA_NOTICE_KIND_POSTED, qp->qp_num, place);
 	return error;
 }
 
 static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
+	uint32_t place = prepare(srq->context, CALLER);
 	int error = vrdma_post_srq_recv(srq, wr, bad_wr);
 
-	notify(srq->context, VRDMA_NOTICE_KIND_POSTED_TO_SRQ, to_vsrq(srq)->verbs.srq_num, CALLER);
+	notify(srq->context, VRDMA_NOTICE_KIND_POSTED_TO_SRQ, to_vsrq(srq)->verbs.srq_num, place);
 	return error;
 }
 
@@ -145,7 +167,7 @@ static struct ibv_mr *reg_mr(struct ibv_pd *pd, void *address, size_t length, ui
 	struct ibv_mr *mr = vrdma_reg_mr(pd, address, length, iova, access);
 
 	if (mr)
-		notify(pd->context, VRDMA_NOTICE_KIND_REGISTERED, mr->lkey, CALLER);
+		notify(pd->context, VRDMA_NOTICE_KIND_REGISTERED, mr->lkey, prepare(pd->context, CALLER));
 	return mr;
 }
 
@@ -199,7 +221,7 @@ static void check_unpolled(struct vrdma_cq *cq, struct vrdma_arming arming, void
 	misuse.qp_num = entry->qp_num;
 	misuse.value = arming.producer - consumer;
 	cq->has_missed = true;
-	report(cq->verbs.cq.context, &misuse, caller);
+	report(cq->verbs.cq.context, &misuse, prepare(cq->verbs.cq.context, caller));
 }
 
 static void cq_event(struct ibv_cq *ibcq)
@@ -227,7 +249,7 @@ static int destroy_cq(struct ibv_cq *cq)
 			return vrdma_destroy_cq(cq);
 		usleep(1000);
 	}
-	report(cq->context, &misuse, CALLER);
+	report(cq->context, &misuse, prepare(cq->context, CALLER));
 	return vrdma_destroy_cq(cq);
 }
 

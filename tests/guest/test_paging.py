@@ -14,7 +14,15 @@ def swap(solo):
     solo.run("g0", "swapoff /dev/zram0 && rmmod zram")
 
 
-@pytest.mark.usefixtures("swap")
+@pytest.fixture(scope="module")
+def freezable(solo):
+    script = "mkfs.ext4 -q /tmp/fs.img 4M; mkdir /tmp/freezable; modprobe loop"
+    solo.run("g0", f"set -e; {script}; mount -o loop /tmp/fs.img /tmp/freezable")
+    yield
+    solo.run("g0", "fsfreeze -u /tmp/freezable; umount /tmp/freezable && rm -r /tmp/fs.img /tmp/freezable")
+
+
+@pytest.mark.usefixtures("swap", "freezable")
 @pytest.mark.parametrize("case", cases_in("paging"))
 def test_case(solo, programs, case):
     solo.run_case(f"{programs}/paging", case)

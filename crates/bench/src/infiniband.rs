@@ -15,7 +15,7 @@ const PORT_ACTIVE: u8 = 4;
 type Measure = fn(&Stream) -> Result<f64>;
 
 pub fn run(cores: Cores, report: &mut Report) -> Result<()> {
-    let rig = Rig::with_link_layers(cores, "infiniband,ethernet")?;
+    let rig = Rig::with_option(cores, "--link-layer=infiniband,ethernet")?;
     let (at_least, at_most) = (Target::AtLeast(0.95), Target::AtMost(1.05));
     let cases: [(_, _, _, usize, Measure); 3] = [
         ("64 KiB WRITEs", "GiB/s", at_least, 64 << 10, |stream| {
@@ -50,7 +50,7 @@ pub fn run(cores: Cores, report: &mut Report) -> Result<()> {
     let name = format!("{SWITCH_PORTS} InfiniBand ports become active, the daemon's time");
     let case = Case::new(name, "s", "a second", Target::AtMost(1.0));
     report.measure(case, || {
-        let rig = Rig::with_link_layers(cores, "infiniband")?;
+        let rig = Rig::with_option(cores, "--link-layer=infiniband")?;
         let before = rig.cpu_time()?;
         let guests = (0..SWITCH_PORTS / 2).map(|_| rig.guest());
         for guest in &guests.collect::<Result<Vec<_>>>()? {

@@ -7,7 +7,7 @@
 //! | `rig` | the daemon under test, and the two cores |
 //! | `stream` | a pipelined run of requests, which most cases time |
 //! | `baseline` | what the machine can do without vrdma |
-//! | `copy`, `small`, `crowd`, `workers`, `hooks`, `infiniband`, `cost` | the cases |
+//! | `copy`, `small`, `crowd`, `workers`, `hooks`, `infiniband`, `options`, `cost` | the cases |
 //! | `between` | WRITEs through an uplink |
 //! | `report` | medians, targets and output |
 
@@ -20,6 +20,7 @@ mod cost;
 mod crowd;
 mod hooks;
 mod infiniband;
+mod options;
 mod report;
 mod rig;
 mod small;
@@ -76,6 +77,8 @@ enum Group {
     Hooks,
     /// InfiniBand ports, against Ethernet ones
     Infiniband,
+    /// On-demand paging and the sanitizer, against their absence
+    Options,
     /// Idle time, memory, and the time that set-up takes
     Cost,
 }
@@ -116,6 +119,7 @@ pub fn run(args: &Args) -> Result<()> {
                 Group::Workers => workers::run(&rig, &mut report),
                 Group::Hooks => hooks::run(&rig, &mut report),
                 Group::Infiniband => infiniband::run(cores, &mut report),
+                Group::Options => options::run(&rig, &mut report),
                 Group::Cost => cost::run(&rig, &mut report),
             }?;
         }

@@ -67,21 +67,21 @@ impl Rig {
 
     /// A second worker shares the guest's core.
     pub fn with_workers(cores: Cores, workers: usize) -> Result<Self> {
-        Self::launch(cores, workers, "ethernet")
+        Self::launch(cores, workers, None)
     }
 
-    /// `link_layers` is the daemon's option.
-    pub fn with_link_layers(cores: Cores, link_layers: &str) -> Result<Self> {
-        Self::launch(cores, 1, link_layers)
+    /// With one more option of the daemon's.
+    pub fn with_option(cores: Cores, option: &str) -> Result<Self> {
+        Self::launch(cores, 1, Some(option))
     }
 
-    fn launch(cores: Cores, workers: usize, link_layers: &str) -> Result<Self> {
+    fn launch(cores: Cores, workers: usize, option: Option<&str>) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let socket = folder.path().join("bench.sock");
         let mut command = dependent_command(env::current_exe()?);
         command
             .args(["serve", "--ports", "2", "--workers", &workers.to_string()])
-            .args(["--link-layer", link_layers])
+            .args(option)
             .args(["--socket-path".as_ref(), socket.as_path()])
             .args(["--control".as_ref(), folder.path().join(CONTROL).as_path()])
             .env("RUST_LOG", "error")

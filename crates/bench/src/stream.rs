@@ -28,6 +28,8 @@ pub struct Stream {
     pub responder: Endpoint,
     pub local: Mr,
     pub remote: Mr,
+    /// What `rate` does after each doorbell.
+    pub after_post: fn(&Endpoint) -> vrdma_frontend::Result<()>,
 }
 
 /// Takes a completion if there is one, which must be a success.
@@ -85,6 +87,7 @@ impl Stream {
             responder,
             local,
             remote,
+            after_post: |_| Ok(()),
         })
     }
 
@@ -121,7 +124,8 @@ impl Stream {
                 }
                 qp.push_send(if n == list { &last } else { &other })?;
             }
-            Ok(qp.ring_doorbell()?)
+            qp.ring_doorbell()?;
+            Ok((self.after_post)(&self.requester)?)
         };
         let (source, target) = self.ends(operation);
         let tail = target.len().saturating_sub(64)..target.len();

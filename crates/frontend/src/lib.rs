@@ -41,6 +41,7 @@ mod error;
 mod guest;
 mod mad;
 mod memory;
+mod paging;
 mod port;
 mod qp;
 mod region;
@@ -66,7 +67,7 @@ pub use ring::Ring;
 pub use srq::Srq;
 pub use transport::Testbed;
 pub use vrdma_abi as abi;
-pub use vrdma_backend::engine::{SubnetConfig, SubnetManager};
+pub use vrdma_backend::engine::{Sanitize, SubnetConfig, SubnetManager};
 
 /// How long anything waits for a daemon before it gives up.
 pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);

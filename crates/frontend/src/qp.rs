@@ -77,7 +77,7 @@ impl From<QpType> for QpOptions<'_> {
 
 /// A queue pair.
 pub struct Qp {
-    context: Context,
+    pub(crate) context: Context,
     max_send_wr: u32,
     max_recv_wr: u32,
     control_offset: usize,

@@ -5,7 +5,7 @@ use std::ops::{Deref, Range};
 use vrdma_abi::{
     ACCESS_FLUSH_GLOBAL, ACCESS_LOCAL_WRITE, ACCESS_MW_BIND, ACCESS_REMOTE_ATOMIC,
     ACCESS_REMOTE_READ, ACCESS_REMOTE_WRITE, ACCESS_ZERO_BASED, AllocMr, AllocMw, Command, Created,
-    Extent, MR_SPARSE, REREG_ACCESS, REREG_PD, REREG_TRANSLATION, RegMr, ReregMr, Sge,
+    Extent, MR_SPARSE, REREG_ACCESS, REREG_PD, REREG_TRANSLATION, RegMr, RegOdpMr, ReregMr, Sge,
 };
 
 use crate::{Buffer, Context, Pd, Result, narrow};
@@ -31,7 +31,7 @@ pub struct Remote {
 /// A region. It dereferences to its buffer.
 #[derive(Clone)]
 pub struct Mr {
-    context: Context,
+    pub(crate) context: Context,
     buffer: Buffer,
     /// The handle.
     pub handle: u32,
@@ -76,6 +76,18 @@ impl Pd {
         let created = self.context.command(Command::RegMr, &request)?;
         let zero_based = access & ACCESS_ZERO_BASED != 0;
         Ok(self.mr(created, buffer, if zero_based { 0 } else { iova }))
+    }
+
+    /// Makes a region for a buffer that the device gets only through `Mr::map`.
+    pub fn register_on_demand(&self, buffer: &Buffer, access: u32) -> Result<Mr> {
+        let request = RegOdpMr {
+            pd: self.handle,
+            access,
+            iova: virtual_address(buffer),
+            length: buffer.len() as u64,
+        };
+        let created = self.context.command(Command::RegOdpMr, &request)?;
+        Ok(self.mr(created, buffer, request.iova))
     }
 
     /// Registers all of memory, with physical addresses as its addresses, as a kernel does.

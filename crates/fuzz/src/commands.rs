@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use vrdma_frontend::abi::{
-    ACCESS_LOCAL_WRITE, ACCESS_REMOTE_READ, Command, CreateContext, Event, EventKind, FlowKind,
-    QpState, QpType, Refusal, RefusedField, RequestHeader,
+    ACCESS_LOCAL_WRITE, ACCESS_REMOTE_READ, Command, CreateContext, Created, Event, EventKind,
+    FlowKind, MisuseKind, Place, QpState, QpType, Refusal, RefusedField, ReportedMisuse,
+    RequestHeader,
 };
 use vrdma_frontend::transport::{Direct, Transport};
-use vrdma_frontend::{Context, Endpoint, Guest, Memory, Result, SendWr, Testbed};
+use vrdma_frontend::{ACCESS_ALL, Context, Endpoint, Guest, Memory, Mr, Result, SendWr, Testbed};
 use zerocopy::IntoBytes;
 
 use super::input::Input;
@@ -21,7 +22,7 @@ pub fn commands(input: &[u8]) {
 }
 
 fn run(mut input: Input) -> Result<()> {
-    let bed = Testbed::default();
+    let mut bed = Testbed::default();
     let bystander = Endpoint::new(&bed.guest()?.open()?, QpType::Rc)?;
     bystander
         .qp
@@ -29,6 +30,7 @@ fn run(mut input: Input) -> Result<()> {
         .with(|qp| qp.access = 0)
         .walk_to(QpState::Rts)?;
 
+    bed.sanitize = super::world::sanitizer(&mut input);
     let memory = Memory::new(16 << 20)?;
     let mut config = bed.next_config(2);
     config.limits.max_pages = 1 << 16;
@@ -46,6 +48,10 @@ fn run(mut input: Input) -> Result<()> {
     resize_queues(&mut Program::new(&programs[1].pd.context)?)?;
     let fast = programs[0].pd.alloc_mr(&programs[0].mr, 4)?;
     let register = SendWr::fast_register(&fast, ACCESS_REMOTE_READ);
+    let paged = page(&programs[1])?;
+    if bed.sanitize.is_some() {
+        tell_sanitizer(&programs[1])?;
+    }
     let recorded = std::mem::take(&mut guest.transport::<Recorder>().1);
     let used = guest.memory().used();
     let telling = [
@@ -60,7 +66,7 @@ fn run(mut input: Input) -> Result<()> {
         let (us, peer) = (&programs[side], &programs[1 - side]);
         let index = input.below(us.pairs(peer));
         let qp = &us.qps[index];
-        match input.below(16) {
+        match input.below(18) {
             0 => us.post_receives(),
             1 => bed.advance(input.duration()),
             2 | 3 => drop(qp.post_send(&us.request(index, peer, &mut input))),
@@ -83,6 +89,22 @@ fn run(mut input: Input) -> Result<()> {
                     used.start..cut,
                     cut + 4096 * input.below(2) as u64..used.start + (16 << 20),
                 ])?;
+            }
+            16 => {
+                let (here, there) = (paged.sge(0..input.below(paged.len())), paged.remote(0));
+                let requests = [
+                    SendWr::write(here, there),
+                    SendWr::read(here, there),
+                    SendWr::send(here),
+                ];
+                let _ = qp.post_recv(0, &[paged.all()]);
+                drop(qp.post_send(input.pick(&requests)));
+            }
+            17 => {
+                if let Ok(Some(fault)) = qp.fault() {
+                    let _ = paged.map(0..1 + input.below(paged.len()), input.below(2) == 0);
+                    qp.end_fault(fault, input.below(2) == 0)?;
+                }
             }
             kind => {
                 let mut request = input.pick(&recorded).clone();
@@ -161,6 +183,30 @@ fn use_remaining_commands(context: &Context) -> Result<()> {
     context.dealloc_xrcd(context.alloc_xrcd()?)?;
     context.guest().open()?.destroy()?;
     Endpoint::new(context, QpType::Gsi)?.qp.activate()
+}
+
+/// Makes a region that is paged on demand, with each command for one.
+fn page(program: &Program) -> Result<Mr> {
+    let buffer = program.pd.context.guest().buffer(20_000);
+    let paged = program.pd.register_on_demand(&buffer, ACCESS_ALL)?;
+    paged.map(0..10_000, true)?;
+    paged.unmap(4096..8192)?;
+    let qp = &program.qps[0];
+    qp.end_fault(qp.fault()?.unwrap_or_default(), true)?;
+    Ok(paged)
+}
+
+fn tell_sanitizer(program: &Program) -> Result<()> {
+    let context = &program.pd.context;
+    let misuse = ReportedMisuse {
+        kind: MisuseKind::NothingSignaled as u8,
+        place: 1,
+        ..Default::default()
+    };
+    context.command::<Created>(Command::ReportPlace, &Place { text: [b'a'; _] })?;
+    context.command::<()>(Command::ReportMisuse, &misuse)?;
+    context.command::<()>(Command::Sync, &())?;
+    program.mr.report_stale(100..200)
 }
 
 fn resize_queues(program: &mut Program) -> Result<()> {

@@ -4,11 +4,14 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
-use vrdma_frontend::abi::{ACCESS_LOCAL_WRITE, MULTICAST_QP_NUM, QpState, RxeHeader, RxeSendEntry};
+use vrdma_frontend::abi::{
+    ACCESS_LOCAL_WRITE, DoorbellArea, MULTICAST_QP_NUM, QpState, RxeHeader, RxeSendEntry,
+};
 use vrdma_frontend::{ACCESS_REMOTE, Guest, Mr, Result, Ring, Testbed};
+use zerocopy::IntoBytes;
 
 use super::input::Input;
-use super::world::{GROUP, Program};
+use super::world::{GROUP, Program, sanitizer};
 
 const SECRET: [u8; 16] = *b"\xf1\xf2\xf3\xf4secret\xf5\xf6\xf7\xf8\xf9\xfa";
 
@@ -18,7 +21,8 @@ pub fn rings(input: &[u8]) {
 }
 
 fn run(mut input: Input) -> Result<()> {
-    let bed = Testbed::default();
+    let mut bed = Testbed::default();
+    bed.sanitize = sanitizer(&mut input);
     let guests = [bed.guest()?, bed.guest()?];
     let mut telling = vec![MULTICAST_QP_NUM.into(), Input(&GROUP).value()];
     let secrets = [
@@ -42,7 +46,7 @@ fn run(mut input: Input) -> Result<()> {
         let (us, peer) = (&programs[side], &programs[1 - side]);
         let index = input.below(us.pairs(peer));
         let qp = &us.qps[index];
-        match input.below(12) {
+        match input.below(14) {
             0 => us.post_receives(),
             1 => bed.advance(input.duration()),
             2 => {
@@ -72,6 +76,19 @@ fn run(mut input: Input) -> Result<()> {
                 qp.set_state(QpState::Reset)?;
                 // Refused if the program has overrun its completion queue.
                 drop(qp.towards(&peer.qps[index]).walk_to(QpState::Rts));
+            }
+            7 => {
+                let subjects = [qp.number, us.srqs[0].number, us.mr.key, input.value()];
+                let notice = [
+                    input.value(),
+                    input.value::<u32>() % 5,
+                    *input.pick(&subjects),
+                    0,
+                ];
+                (us.pd.context.doorbells)
+                    .write(offset_of!(DoorbellArea, notice), notice.as_bytes());
+                us.mr.write(input.below(us.mr.len()), &[input.value()]);
+                guests[side].kick()?;
             }
             _ => {
                 let next = qp.send_ring.next_index();

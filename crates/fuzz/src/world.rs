@@ -4,7 +4,9 @@ use vrdma_frontend::abi::{
     ACCESS_REMOTE_READ, ACCESS_REMOTE_WRITE, FLUSH_GLOBAL, FlowKind, QpState, QpType,
     RXE_CAPABILITIES, SEND_IP_CSUM,
 };
-use vrdma_frontend::{Context, Cq, Mr, Mw, Payload, Pd, Qp, QpOptions, Result, SendWr, Srq};
+use vrdma_frontend::{
+    Context, Cq, Mr, Mw, Payload, Pd, Qp, QpOptions, Result, Sanitize, SendWr, Srq,
+};
 
 use super::input::Input;
 
@@ -137,4 +139,13 @@ impl Program {
             _ => request,
         }
     }
+}
+
+/// In half of the runs, the sanitizer with all that it can look for.
+pub fn sanitizer(input: &mut Input) -> Option<Sanitize> {
+    let also = ["leak", "overlapping-writes"].map(|kind| kind.parse().expect("a kind"));
+    (input.below(2) == 1).then(|| Sanitize {
+        also: also.into(),
+        suppress: Vec::new(),
+    })
 }

@@ -272,10 +272,11 @@ CASE(two_writers)
 	start(IBV_WR_RDMA_WRITE, (struct end_options){});
 	end_pair(&c, &d, (struct end_options){});
 	say_address(b.buffer);
-	CHECK_OK(end_try_post(&a, wr));
-	if (!wrong)
-		expect_completion(a.cq, IBV_WC_SUCCESS);
-	CHECK_OK(ibv_post_send(c.qp, &wr, &bad)); /* two_writers: overlapping-writes */
+	for (struct end *end = &a; end; end = end == &a ? &c : NULL) {
+		CHECK_OK(ibv_post_send(end->qp, &wr, &bad)); /* two_writers: overlapping-writes */
+		if (end == &a && !wrong)
+			expect_completion(a.cq, IBV_WC_SUCCESS);
+	}
 	expect_completion(c.cq, IBV_WC_SUCCESS);
 }
 

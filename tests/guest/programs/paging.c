@@ -2,7 +2,7 @@
 /* Regions that are paged on demand, and regions of a dma-buf. */
 
 #include <fcntl.h>
-#include <linux/userfaultfd.h>
+#include <linux/fs.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/ioctl.h>
@@ -244,30 +244,30 @@ CASE(a_region_is_registered_again_with_or_without_paging)
 	CHECK_OK(ibv_dereg_mr(b.mr));
 }
 
+/* A page of a file becomes writable only when its file system has thawed. The test mounts that. */
 CASE(a_fault_holds_up_only_its_own_qp)
 {
-	int faults = syscall(SYS_userfaultfd, O_CLOEXEC);
+	int file = open("/tmp/freezable/file", O_RDWR | O_CREAT | O_TRUNC, 0600);
 	struct end stuck, peer;
-	struct uffd_msg message;
 	struct ibv_sge sge;
 
 	start(MIB);
 	end_pair(&stuck, &peer, (struct end_options){});
 	stuck = with(stuck, a.buffer + MIB - PAGE, a.mr);
-	CHECK_OK(ioctl(faults, UFFDIO_API, &(struct uffdio_api){ .api = UFFD_API }));
-	CHECK_OK(ioctl(faults, UFFDIO_REGISTER, &(struct uffdio_register){
-		{ (uintptr_t)stuck.buffer, PAGE }, UFFDIO_REGISTER_MODE_MISSING, 0 }));
+	CHECK_OK(ftruncate(file, PAGE));
+	CHECK(mmap(stuck.buffer, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == stuck.buffer);
+	pattern_fill(peer.buffer, PAGE, 1);
+	CHECK_OK(ioctl(file, FIFREEZE, 0));
 	sge = end_sge(&stuck, 0, PAGE);
-	CHECK_OK(end_try_post(&stuck, end_request(&stuck, &peer, IBV_WR_RDMA_WRITE, &sge)));
-	CHECK_EQ(read(faults, &message, sizeof(message)), sizeof(message));
+	CHECK_OK(end_try_post(&stuck, end_request(&stuck, &peer, IBV_WR_RDMA_READ, &sge)));
+	expect_no_completion(stuck.cq);
 
 	/* In the same region, and with faults of its own. */
 	check_write(MIB / 2);
 	expect_no_completion(stuck.cq);
-	CHECK_OK(ioctl(faults, UFFDIO_COPY, &(struct uffdio_copy){
-		.dst = (uintptr_t)stuck.buffer, .src = (uintptr_t)a.buffer, .len = PAGE }));
+	CHECK_OK(ioctl(file, FITHAW, 0));
 	expect_completion(stuck.cq, IBV_WC_SUCCESS);
-	CHECK_OK(memcmp(peer.buffer, a.buffer, PAGE));
+	CHECK_OK(memcmp(peer.buffer, stuck.buffer, PAGE));
 }
 
 static atomic_long disturbances;

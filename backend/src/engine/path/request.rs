@@ -64,7 +64,8 @@ pub fn await_page(
     progress: &mut Progress,
     failure: Failure,
 ) -> Result<(), Failure> {
-    let Cause::NotPresent(fault) = failure.cause else {
+    // With another status, it is the responder that lacks the page.
+    let (WcStatus::LocProtErr, Cause::NotPresent(fault)) = (failure.status, failure.cause) else {
         return Err(failure);
     };
     paging::fault(sender.hca, sender.handle, fault).map_err(Failure::with(failure.status))?;

@@ -82,11 +82,17 @@ pub fn holds(hca: &mut Hca, handle: QpHandle, now: Duration) -> bool {
     if requests::is_released(hca, handle, send.ring.depth().taken) {
         return false;
     }
-    if send.ring.holds_more_than(&hca.ram, 0) {
-        let context = qp.context;
-        program(hca, context).map(|program| program.hold(handle, now));
-    }
+    hold_if_posted(hca, handle, now);
     true
+}
+
+fn hold_if_posted(hca: &mut Hca, handle: QpHandle, now: Duration) {
+    let qp = &hca.objects.qps[handle];
+    if (qp.send.as_ref()).is_some_and(|send| send.ring.holds_more_than(&hca.ram, 0))
+        && let Some(program) = program(hca, qp.context)
+    {
+        program.hold(handle, now);
+    }
 }
 
 /// Lets a program's sends go.
@@ -173,10 +179,7 @@ fn take_notice(hca: &mut Hca, context: ContextHandle, now: Duration) -> bool {
             let qp = objects.qps.get(handle).filter(|qp| qp.context == context);
             qp.is_none() || {
                 // It may be busy, and then gets to its ring only later.
-                let sends = qp.and_then(|qp| qp.send.as_ref());
-                if sends.is_some_and(|send| send.ring.holds_more_than(&hca.ram, 0)) {
-                    program(hca, context).map(|program| program.hold(handle, now));
-                }
+                hold_if_posted(hca, handle, now);
                 watch_qp(hca, handle, place.as_ref(), budget)
             }
         }
