@@ -183,8 +183,14 @@ struct ib_mr *vrdma_reg_dmabuf_mr(struct ib_pd *ibpd, u64 offset, u64 length,
 static struct ib_mr *vrdma_replace_mr(struct vrdma_mr *mr, int flags, u64 start, u64 length,
 				      u64 iova, int access, struct ib_pd *ibpd)
 {
-	int err = 0;
+	const struct vrdma_rereg_mr no_change = { .mr = mr->id.handle };
+	int err;
 
+	/* The core would not hear of it if the old one had to stay, as it must under a window. */
+	err = vrdma_command(mr->id.ctx, VRDMA_COMMAND_REREG_MR, &no_change, sizeof(no_change),
+			    NULL, 0);
+	if (err)
+		return ERR_PTR(err);
 	if (flags & IB_MR_REREG_TRANS)
 		return vrdma_reg_memory(ibpd, start, length, iova, access);
 	if (COMPAT_ODP && mr->odp) {

@@ -14,8 +14,9 @@
 #define VRDMA_BATCH_PAGES 256
 /* One fault brings in no more, however long its request is. */
 #define VRDMA_FAULT_BYTES SZ_4M
-/* The driver remembers in which pieces of this size the device may have pages. */
+/* The driver remembers in which pieces of this size the device may have pages, modulo a count. */
 #define VRDMA_CHUNK_SHIFT 21
+#define VRDMA_CHUNKS 4096
 
 struct vrdma_odp {
 	struct vrdma_mr *mr;
@@ -26,7 +27,7 @@ struct vrdma_odp {
 	struct mutex lock;
 	/* The device has the region no more. */
 	bool gone;
-	struct xarray chunks;
+	DECLARE_BITMAP(chunks, VRDMA_CHUNKS);
 	refcount_t users;
 	struct completion unused;
 	/* In pages. */
@@ -58,6 +59,17 @@ static int vrdma_odp_command(struct vrdma_odp *odp, enum vrdma_command command,
 	return err;
 }
 
+static bool vrdma_odp_may_have(const struct vrdma_odp *odp, unsigned long first, unsigned long last)
+{
+	unsigned long chunk = first >> VRDMA_CHUNK_SHIFT;
+	unsigned long count = min((last >> VRDMA_CHUNK_SHIFT) - chunk + 1, (unsigned long)VRDMA_CHUNKS);
+
+	for (; count; count--, chunk++)
+		if (test_bit(chunk % VRDMA_CHUNKS, odp->chunks))
+			return true;
+	return false;
+}
+
 static void vrdma_odp_unmap(struct vrdma_odp *odp, unsigned long first, unsigned long last)
 {
 	const struct vrdma_region_range request = {
@@ -65,18 +77,9 @@ static void vrdma_odp_unmap(struct vrdma_odp *odp, unsigned long first, unsigned
 		.offset = first - odp->first,
 		.length = last - first + 1,
 	};
-	bool has_pages = false;
-	unsigned long chunk;
-	void *entry;
 	int err;
 
-	xa_for_each_range(&odp->chunks, chunk, entry, first >> VRDMA_CHUNK_SHIFT,
-			  last >> VRDMA_CHUNK_SHIFT) {
-		has_pages = true;
-		if (chunk << VRDMA_CHUNK_SHIFT >= first && chunk < (last + 1) >> VRDMA_CHUNK_SHIFT)
-			xa_erase(&odp->chunks, chunk);
-	}
-	if (!has_pages)
+	if (!vrdma_odp_may_have(odp, first, last))
 		return;
 	err = vrdma_odp_command(odp, VRDMA_COMMAND_UNMAP_PAGES, &request, sizeof(request),
 				&odp->counters.invalidations);
@@ -128,11 +131,13 @@ static int vrdma_odp_offer(struct vrdma_odp *odp, struct vrdma_batch *batch,
 		for (; address < end && (*pfn & mask) == rights; pfn++) {
 			unsigned long next = min(end, ALIGN(address + 1, PAGE_SIZE));
 
-			if (rights & HMM_PFN_VALID)
+			if (rights & HMM_PFN_VALID) {
+				__set_bit((address >> VRDMA_CHUNK_SHIFT) % VRDMA_CHUNKS, odp->chunks);
 				batch->extents[request.extents.count++] = (struct vrdma_extent){
 					page_to_phys(hmm_pfn_to_page(*pfn)) + offset_in_page(address),
 					next - address,
 				};
+			}
 			/* Whoever cleans the page must first take it from the device. */
 			if (rights & HMM_PFN_WRITE)
 				set_page_dirty(compound_head(hmm_pfn_to_page(*pfn)));
@@ -157,14 +162,7 @@ static int vrdma_odp_map_batch(struct vrdma_odp *odp, struct vrdma_batch *batch,
 		.hmm_pfns = batch->pfns,
 		.default_flags = batch->request,
 	};
-	unsigned long chunk;
-	int err = 0;
-
-	/* An invalidation that erases these again also spoils the sequence number. */
-	for (chunk = address >> VRDMA_CHUNK_SHIFT; chunk <= (end - 1) >> VRDMA_CHUNK_SHIFT; chunk++)
-		err = err ?: xa_err(xa_store(&odp->chunks, chunk, xa_mk_value(0), GFP_KERNEL));
-	if (err)
-		return err;
+	int err;
 
 	mmap_read_lock(odp->notifier.mm);
 	err = hmm_range_fault(&range);
@@ -293,7 +291,7 @@ static int vrdma_odp_prefetch(struct ib_pd *ibpd, const struct ib_sge *sge,
 
 	if (!odp)
 		return -ENOENT;
-	offset = sge->addr - odp->mr->ibmr.iova;
+	offset = sge->addr - (odp->mr->access & IB_ZERO_BASED ? 0 : odp->mr->ibmr.iova);
 	address = odp->first + offset;
 	if (READ_ONCE(odp->mr->ibmr.pd) != ibpd)
 		err = -ENOENT;
@@ -337,7 +335,6 @@ static void vrdma_odp_free(struct vrdma_odp *odp)
 	vrdma_odp_put(odp);
 	wait_for_completion(&odp->unused);
 	mmu_interval_notifier_remove(&odp->notifier);
-	xa_destroy(&odp->chunks);
 	kfree(odp);
 }
 
@@ -356,7 +353,6 @@ int vrdma_odp_start(struct vrdma_mr *mr, u64 start, u64 length)
 	odp->first = start;
 	odp->last = start + length - 1;
 	mutex_init(&odp->lock);
-	xa_init(&odp->chunks);
 	refcount_set(&odp->users, 1);
 	init_completion(&odp->unused);
 

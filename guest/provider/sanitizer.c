@@ -193,13 +193,22 @@ static int req_notify_cq(struct ibv_cq *ibcq, int solicited_only)
 
 	vrdma_lock(&cq->arm_lock);
 	if (!cq->arming.awaits_event) {
-		cq->arming.consumer = vrdma_load(&cq->consumer);
-		cq->arming.producer = solicited_only ? cq->arming.consumer : vrdma_cq_find_producer(cq);
+		cq->arming.producer = solicited_only ? vrdma_load(&cq->consumer) : vrdma_cq_find_producer(cq);
 		cq->arming.awaits_event = true;
 	}
 	vrdma_unlock(&cq->arm_lock);
 	notify_wait(ibcq->context);
 	return vrdma_req_notify_cq(ibcq, solicited_only);
+}
+
+static uint32_t find_producer(struct vrdma_cq *cq)
+{
+	uint32_t producer;
+
+	vrdma_lock(&cq->arm_lock);
+	producer = vrdma_cq_find_producer(cq);
+	vrdma_unlock(&cq->arm_lock);
+	return producer;
 }
 
 static void check_unpolled(struct vrdma_cq *cq, struct vrdma_arming arming, void *caller)
@@ -210,12 +219,16 @@ static void check_unpolled(struct vrdma_cq *cq, struct vrdma_arming arming, void
 
 	if ((int32_t)(arming.producer - consumer) <= 0)
 		return;
-	/* One that has polled, and can't block here, may only be clearing the channel. */
-	if (consumer != arming.consumer && (fcntl(cq->verbs.cq.channel->fd, F_GETFL) & O_NONBLOCK))
+	/* One that can't block here may only be clearing the channel. */
+	if (fcntl(cq->verbs.cq.channel->fd, F_GETFL) & O_NONBLOCK)
 		return;
-	for (int waited = 0; waited < PATIENCE_FOR_POLL; waited++)
-		if (!usleep(1000) && vrdma_load(&cq->consumer) != consumer)
+	/* A later completion would have woken it in any case. */
+	notify_wait(cq->verbs.cq.context);
+	for (int waited = 0; waited < PATIENCE_FOR_POLL; waited++) {
+		usleep(1000);
+		if (vrdma_load(&cq->consumer) != consumer || find_producer(cq) != arming.producer)
 			return;
+	}
 	entry = vrdma_ring_entry(&vrdma_load(&cq->memory)->queue.ring, consumer);
 	misuse.wr_id = entry->wr_id;
 	misuse.qp_num = entry->qp_num;

@@ -124,7 +124,7 @@ struct vrdma_cq_memory {
 
 /* A CQ's indices when it was armed. */
 struct vrdma_arming {
-	uint32_t consumer, producer;
+	uint32_t producer;
 	bool awaits_event;
 };
 

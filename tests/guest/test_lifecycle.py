@@ -313,7 +313,7 @@ def test_memory_on_the_hosts_huge_pages_works(lab, host_huge_pages, spent_g3):
 def test_hot_plugged_memory_that_is_not_shared_is_named(lab, programs, spent_g3):
     peer, _ = Stream(lab, "g2", "g3")
     plug_memory(lab, "memory-backend-ram")
-    result = lab.run("g3", f"{programs}/traffic 1 14 50", check=False)
+    result = lab.run("g3", f"{programs}/traffic 1 14 50 1 pinned", check=False)
     assert result.returncode == 1 and "Bad address" in result.stderr, str(result)
     messages = lab.run("g3", "dmesg").stdout
     assert "give every memory backend share=on" in messages and "has failed" not in messages

@@ -19,7 +19,10 @@ def freezable(solo):
     script = "mkfs.ext4 -q /tmp/fs.img 4M; mkdir /tmp/freezable; modprobe loop"
     solo.run("g0", f"set -e; {script}; mount -o loop /tmp/fs.img /tmp/freezable")
     yield
-    solo.run("g0", "fsfreeze -u /tmp/freezable; umount /tmp/freezable && rm -r /tmp/fs.img /tmp/freezable")
+    solo.run(
+        "g0",
+        "fsfreeze -u /tmp/freezable; umount /tmp/freezable && rm -r /tmp/fs.img /tmp/freezable",
+    )
 
 
 @pytest.mark.usefixtures("swap", "freezable")

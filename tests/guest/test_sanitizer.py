@@ -1,5 +1,6 @@
 """The sanitizer catches each wrong program of programs/misuse.c, and none that is right."""
 
+import os
 import re
 
 import pytest
@@ -30,7 +31,7 @@ def lab(start_lab):
     """The kinds that need asking for count only for a copy of the program with another name."""
     suppress = [f"kind={kind},program=misuse" for kind in ON_REQUEST]
     options = {"sanitize_also": list(ON_REQUEST), "suppress": suppress}
-    with start_lab(guests=1, **options) as lab:
+    with start_lab(guests=1, devices=2, **options) as lab:
         yield lab
 
 
@@ -87,6 +88,12 @@ def test_its_twin_is_not(lab, programs, case):
     assert of_its_kind(case, run(lab, command(lab, programs, case))[1]) == []
 
 
+@pytest.mark.parametrize("case", cases_in("proper_use"))
+def test_nor_is_a_correct_program_that_looks_like_one(lab, programs, case):
+    _, findings = run(lab, f"{programs}/proper_use {case}")
+    assert [it["text"] for it in findings if it["misuse"]["kind"] != "leak"] == []
+
+
 @pytest.mark.parametrize(
     "case", ["write_buffer", "read_buffer", "cached_region", "discarded_region", "region_of_a_send"]
 )
@@ -140,6 +147,20 @@ def test_lab_run_fails_unless_the_finding_is_suppressed(programs, suppress, stat
     result = vrdma(*words, *wrong, timeout=LAB_TIMEOUT, check=False)
     assert result.returncode == status
     assert ("[sanitizer] g0 QP" in result.stderr) == bool(status)
+
+
+@pytest.mark.slow
+def test_a_finding_outlasts_a_restart_of_the_daemon(programs):
+    name = f"--name=restarted-{os.getpid()}"
+    vrdma("lab", "up", name, "--guests=1", f"--share={CHECKOUT}", "--sanitize", timeout=LAB_TIMEOUT)
+    try:
+        vrdma(
+            "lab", "exec", name, "--env=WRONG=1", "g0", "--", f"{programs}/misuse", "write_buffer"
+        )
+        vrdma("lab", "restart", name, "daemon")
+    finally:
+        result = vrdma("lab", "down", name, check=False)
+    assert result.returncode == 1 and "send-buffer-changed" in result.stderr
 
 
 def test_the_manuals_example_is_a_true_finding(sanitized):

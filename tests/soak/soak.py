@@ -1,6 +1,7 @@
 """Verified traffic between all pairs of four guests, which suffer faults at random from a seed.
 
-`make soak` runs it. The seed decides the faults, their order and the messages, but not timing.
+`make soak` runs it. The seed decides the faults, their order, the messages, and each stream's link
+layer, providers and paging, but not timing. The second half of the time runs with `--wire`.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from harness import build, start_lab
 from traffic import FLUSHED, RETRY_EXCEEDED, Stream
 
 GUESTS = ["g0", "g1", "g2", "g3"]
+LINK_LAYERS = ["ethernet", "infiniband"]
 LONGEST_PAUSE = 3
 # An ACK time-out of 4.3 s, so that a QP outlasts any pause here, even on a busy host.
 ACK_TIMEOUT = 20
@@ -26,12 +28,18 @@ class Soak:
         self.streams = {}
         self.totals = collections.Counter()
         self.faults = collections.Counter()
+        self.kinds = collections.Counter()
 
     def connect(self):
         for pair in itertools.combinations(GUESTS, 2):
             if pair not in self.streams:
                 options = {"ack_timeout": ACK_TIMEOUT, "pause_ms": self.pause_ms}
-                self.streams[pair] = Stream(self.lab, *pair, seeds=self.random, **options)
+                options["port"] = port = self.random.randint(1, len(LINK_LAYERS))
+                kinds = [self.random.sample(["stock", "paged", None, None], 2) for _ in pair]
+                self.kinds.update([LINK_LAYERS[port - 1], *filter(None, sum(kinds, []))])
+                self.streams[pair] = Stream(
+                    self.lab, *pair, seeds=self.random, kinds=kinds, **options
+                )
 
     def retire(self, pair, victim=None):
         """Ends a stream. Its other side may have noticed that `victim` is gone, and nothing else."""
@@ -121,6 +129,7 @@ class Soak:
         for stream in self.streams.values():
             self.count(stream)
         kinds = ", ".join(f"{count} {name}" for name, count in self.faults.most_common())
+        print(f"streams, sides   {dict(self.kinds)}")
         print(f"operations       {self.totals['operations']:,} ({self.totals['bytes']:,} bytes)")
         print(f"faults survived  {self.faults.total()} ({kinds})")
         print(f"bytes wrong      {self.totals['bytes_wrong']}")
@@ -136,12 +145,15 @@ def main():
 
     print(f"seed {options.seed}", flush=True)
     build("make -s -C tests/guest/programs ../../../target/guest-programs/traffic")
-    with start_lab(guests=len(GUESTS), memory="384M") as lab:
-        soak = Soak(lab, options.seed, options.pause_ms)
-        try:
-            soak.run(60 * options.minutes)
-        finally:
-            soak.summarize()
+    machines = {"guests": len(GUESTS), "memory": "384M", "cpus": 2, "ports": len(LINK_LAYERS)}
+    for wire in False, True:
+        print("with --wire" if wire else "without --wire", flush=True)
+        with start_lab(**machines, link_layer=",".join(LINK_LAYERS), wire=wire) as lab:
+            soak = Soak(lab, options.seed + wire, options.pause_ms)
+            try:
+                soak.run(30 * options.minutes)
+            finally:
+                soak.summarize()
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use vrdma_abi::MisuseKind;
 use vrdma_control::{
     Guests, LinkLayer, Profile, Rule, Sanitize, SubnetManager, UplinkSpec, find_slot,
 };
@@ -56,6 +57,9 @@ pub enum ConfigError {
         "--wire needs an Ethernet port, since InfiniBand has no packet path; leave one of them out"
     )]
     NoEthernet,
+    /// The sanitizer would find nothing.
+    #[error("overlapping-writes are not found in packets; leave out that kind, or --wire")]
+    OverlapsOnTheWire,
     /// An uplink would lead to no guest.
     #[error("uplink {0}: no Ethernet port is on fabric `{fabric}`; name one with `,fabric=NAME`", fabric = fabric_of(.0))]
     IdleUplink(UplinkSpec),
@@ -195,6 +199,9 @@ impl Config {
         match self.uplinks.iter().find(is_idle) {
             Some(uplink) => Err(ConfigError::IdleUplink(uplink.clone())),
             None if self.wire && ethernet().next().is_none() => Err(ConfigError::NoEthernet),
+            None if self.wire && self.findings.looks_for(MisuseKind::OverlappingWrites) => {
+                Err(ConfigError::OverlapsOnTheWire)
+            }
             None => Ok(()),
         }
     }

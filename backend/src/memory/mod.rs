@@ -19,7 +19,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use copy::{CopyError, Payload, Reader, Span};
 pub use extents::{ExtentError, Extents, for_each_extent};
-pub use shadow::{Shadow, Watch};
+pub use shadow::{Shadow, Shadows, Watch};
 
 /// A cache line's worth.
 const SHORT_WORDS: usize = 8;

@@ -5,13 +5,17 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
+use rustix::fs::fstat;
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vrdma_abi::PAGE_BYTES;
 
 use super::{GuestRam, Span};
 
 const PAGE: u64 = PAGE_BYTES as u64;
-/// Beyond these, a buffer goes unwatched: the copies, the uses of copies, and the copies in a page.
+/// Beyond these, a buffer goes unwatched: the copies, their uses or the spans, and the copies in a page.
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_USES: usize = 1 << 20;
 const MAX_IN_PAGE: usize = 256;
@@ -54,7 +58,24 @@ pub struct Shadow {
     watches: u64,
     bytes: u64,
     uses: usize,
+    spans: usize,
     room: Vec<u8>,
+}
+
+/// The shadows of all guests, by the file that holds a guest's first memory. Two adapters of one
+/// guest must not take each other's writes for a program's.
+#[derive(Default)]
+pub struct Shadows(HashMap<(u64, u64), Weak<Mutex<Shadow>>>);
+
+impl Shadows {
+    pub fn of(&mut self, memory: &GuestMemoryMmap) -> Option<Arc<Mutex<Shadow>>> {
+        let file = fstat(memory.iter().next()?.file_offset()?.file()).ok()?;
+        self.0.retain(|_, shadow| shadow.strong_count() > 0);
+        let known = self.0.entry((file.st_dev, file.st_ino)).or_default();
+        let shadow = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&shadow);
+        Some(shadow)
+    }
 }
 
 /// The pages of some memory, each with its part of that.
@@ -74,6 +95,8 @@ fn pieces(spans: &[Span]) -> impl Iterator<Item = (u64, Range<u64>)> {
 
 impl Shadow {
     pub fn watch(&mut self, ram: &GuestRam, spans: &[Span]) -> Watch {
+        let spans = &spans[..spans.len().min(MAX_USES - self.spans)];
+        self.spans += spans.len();
         self.watches += 1;
         for (page, range) in pieces(spans) {
             let length = range.end - range.start;
@@ -109,6 +132,7 @@ impl Shadow {
 
     /// Ends a watch, after a last look if there is `ram`. Returns the offset of a change in the buffer.
     pub fn end(&mut self, ram: Option<&GuestRam>, watch: &Watch) -> Option<u64> {
+        self.spans -= watch.spans.len();
         let mut change = self.changes.remove(&watch.number);
         for (page, range) in pieces(&watch.spans) {
             let Some(own) = self.pages.get_mut(&page) else {

@@ -244,6 +244,17 @@ CASE(a_region_is_registered_again_with_or_without_paging)
 	CHECK_OK(ibv_dereg_mr(b.mr));
 }
 
+CASE(a_region_under_a_window_is_not_registered_again)
+{
+	struct ibv_mw_bind bind = { .send_flags = IBV_SEND_SIGNALED };
+
+	start(MIB);
+	bind.bind_info = (struct ibv_mw_bind_info){ b.mr, (uintptr_t)b.buffer, PAGE, IBV_ACCESS_REMOTE_READ };
+	CHECK_OK(ibv_bind_mw(b.qp, CHECK(ibv_alloc_mw(b.qp->pd, IBV_MW_TYPE_1)), &bind));
+	expect_completion(b.cq, IBV_WC_SUCCESS);
+	CHECK_EQ(ibv_rereg_mr(b.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_ON_DEMAND), IBV_REREG_MR_ERR_CMD);
+}
+
 /* A page of a file becomes writable only when its file system has thawed. The test mounts that. */
 CASE(a_fault_holds_up_only_its_own_qp)
 {

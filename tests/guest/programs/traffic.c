@@ -2,7 +2,7 @@
 /*
  * One side of endless, verified RC traffic. It sleeps on events and never spins.
  *
- * usage: traffic SEED ACK_TIMEOUT PAUSE_MILLISECONDS
+ * usage: traffic SEED ACK_TIMEOUT PAUSE_MILLISECONDS PORT pinned|paged
  *
  * In each round it writes a message to its peer, reads it back, sends it, and counts the round
  * in the peer's memory. It outlives every failure, in order to tell of it. After meet() it takes
@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "meet.h"
@@ -21,6 +22,7 @@
 #define GUARD			0xa5
 #define RECEIVES		4
 #define ROUNDS_PER_REGISTRATION	16
+#define ROUNDS_PER_FORK		5
 #define PAGE_BYTES		4096
 
 struct message {
@@ -45,6 +47,7 @@ static struct ibv_comp_channel *channel;
 static struct ibv_mr *whole, *back;
 static struct meet_window peer;
 
+static int paging;
 static uint32_t seed;
 static uint64_t rounds;
 static bool going, round_posted, failed;
@@ -118,7 +121,8 @@ static bool register_anew(void)
 {
 	if (back)
 		CHECK_OK(ibv_dereg_mr(back));
-	back = ibv_reg_mr(adapter()->pd, &memory->back, sizeof(memory->back), IBV_ACCESS_LOCAL_WRITE);
+	back = ibv_reg_mr(adapter()->pd, &memory->back, sizeof(memory->back),
+			  IBV_ACCESS_LOCAL_WRITE | paging);
 	CHECK(back || errno == EIO);
 	return back;
 }
@@ -141,6 +145,13 @@ static void post(enum step step, enum ibv_wr_opcode opcode, void *local, uint32_
 	CHECK_OK(end_try_post(&end, wr));
 }
 
+static void fork_and_wait(void)
+{
+	if (!fork())
+		_exit(0);
+	CHECK(wait(NULL) > 0);
+}
+
 static void start_round(void)
 {
 	uint32_t number = seed + rounds, length = length_of(number);
@@ -155,6 +166,9 @@ static void start_round(void)
 	post(SEND, IBV_WR_SEND_WITH_IMM, &memory->out, length);
 	post(COUNT, IBV_WR_ATOMIC_FETCH_AND_ADD, &memory->counted, 8);
 	round_posted = true;
+	/* This takes the right to write from the device, amid the requests of both sides. */
+	if (paging && rounds % ROUNDS_PER_FORK == 0)
+		fork_and_wait();
 }
 
 /* A message that is lost, repeated or cut counts as wrong in full. */
@@ -283,22 +297,23 @@ int main(int argc, char **argv)
 {
 	struct ibv_cq *cq;
 
-	CHECK_EQ(argc, 4);
+	CHECK_EQ(argc, 6);
 	/* Destroying must succeed even when the device is gone. */
 	setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 1);
 	seed = strtoul(argv[1], NULL, 0);
+	paging = strcmp(argv[5], "paged") ? 0 : IBV_ACCESS_ON_DEMAND;
 
 	memory = mmap(NULL, sizeof(*memory), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	CHECK(memory != MAP_FAILED);
 	memset(memory, GUARD, sizeof(*memory));
 	memory->counter = 0;
-	whole = CHECK(ibv_reg_mr(adapter()->pd, memory, sizeof(*memory), END_ACCESS));
+	whole = CHECK(ibv_reg_mr(adapter()->pd, memory, sizeof(*memory), END_ACCESS | paging));
 	print_physical_range();
 
 	channel = CHECK(ibv_create_comp_channel(adapter()->context));
 	cq = CHECK(ibv_create_cq(adapter()->context, 32, NULL, channel, 0));
 	CHECK_OK(ibv_req_notify_cq(cq, 0));
-	end = end_create((struct end_options){ .cq = cq });
+	end = end_create((struct end_options){ .cq = cq, .port = atoi(argv[4]) });
 	end.attr.timeout = atoi(argv[2]);
 	end.attr.min_rnr_timer = 20;
 	peer = meet(&end, whole);

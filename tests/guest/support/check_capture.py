@@ -49,6 +49,8 @@ def main(path):
     tshark = ["tshark", "-n", "-r", path, "-o", "ip.check_checksum:TRUE", "-Y", suspect]
     # Its guess that a SEND holds an RPC reads past the end of any that is shorter than 16 bytes.
     tshark += ["--disable-protocol", "rpcordma"]
+    # RoCE leaves the UDP checksum zero, over IPv6 too.
+    tshark += ["-o", "udp.ignore_ipv6_zero_checksum:TRUE"]
     malformed = subprocess.run(tshark, check=True, capture_output=True, text=True).stdout
     assert not malformed, f"tshark finds fault with:\n{malformed}"
     agreed = collections.Counter()

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from pytest_vrdma import wait_until
 
+from stock import with_stock
+
 PROGRAMS = "/share/target/guest-programs"
 
 RETRY_EXCEEDED = "transport retry counter exceeded"
@@ -30,10 +32,13 @@ def introduce(first, second):
 class Side:
     """One program. Its QP gives up after 8 times 4.096 us * 2**ack_timeout without an answer."""
 
-    def __init__(self, lab, guest, seed, ack_timeout=14, pause_ms=50):
+    def __init__(self, lab, guest, seed, ack_timeout=14, pause_ms=50, port=1, kinds=()):
+        """`kinds` may have `paged`, and `stock` for that provider."""
         self.lab, self.guest = lab, guest
-        command = f"echo pid $$; exec {PROGRAMS}/traffic {seed} {ack_timeout} {pause_ms}"
-        self.process = lab.start(guest, command)
+        memory = "paged" if "paged" in kinds else "pinned"
+        command = f"{PROGRAMS}/traffic {seed} {ack_timeout} {pause_ms} {port} {memory}"
+        command = with_stock(command) if "stock" in kinds else command
+        self.process = lab.start(guest, f"echo pid $$; exec {command}")
 
     def _reports(self):
         return re.findall(r"^\{.*\}\n", self.process.stdout, re.M)
@@ -89,8 +94,11 @@ class Side:
 class Stream:
     """Traffic in both directions between two guests, which flows when this returns."""
 
-    def __init__(self, lab, first, second, go=True, seeds=random, **options):
-        self.sides = [Side(lab, name, seeds.getrandbits(31), **options) for name in (first, second)]
+    def __init__(self, lab, first, second, go=True, seeds=random, kinds=((), ()), **options):
+        self.sides = [
+            Side(lab, name, seeds.getrandbits(31), kinds=own, **options)
+            for name, own in zip((first, second), kinds, strict=True)
+        ]
         introduce(*(side.process for side in self.sides))
         if go:
             self.go()

@@ -7,7 +7,7 @@ use vrdma_abi::{
 
 use super::{Call, Shared, check_flags, check_reserved, check_unused, created};
 use crate::engine::mr::{Key, Region, check_access_flags};
-use crate::engine::objects::{Pd, Xrcd};
+use crate::engine::objects::{Pd, Xrcd, sanitizer};
 use crate::engine::types::{Cause, Handle, MemoryKey, PdHandle, XrcdHandle, check_room};
 use crate::memory::Extents;
 
@@ -119,7 +119,7 @@ impl Call<'_> {
         let key = &self.hca.objects.keys.table[handle];
         let region = key
             .region()
-            .filter(|it| it.fast_extents.is_none() && it.pages.is_none());
+            .filter(|it| it.fast_extents.is_none() && (it.pages.is_none() || request.mask == 0));
         let (Some(region), Some((iova, access))) = (region, key.rights()) else {
             return Err(Cause::value("the region to register again", request.mr));
         };
@@ -138,6 +138,9 @@ impl Call<'_> {
             true => (new.iova, Some(self.load_region(new)?)),
             false => (iova, None),
         };
+        if region.is_some() {
+            sanitizer::forget_region(self.hca, handle, false);
+        }
         let objects = &mut self.hca.objects;
         let key = &mut objects.keys.table[handle];
         objects.pds[std::mem::replace(&mut key.pd, pd)].users -= 1;
@@ -181,7 +184,8 @@ impl Call<'_> {
         }
         check_unused("region", key.region().map_or(0, |region| region.windows))?;
         objects.pds[key.pd].users -= 1;
-        objects.keys.remove(handle);
+        sanitizer::forget_region(self.hca, handle, false);
+        self.hca.objects.keys.remove(handle);
         self.count_shared(Shared::Key, -1);
         Ok(())
     }

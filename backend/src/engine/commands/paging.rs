@@ -40,11 +40,24 @@ impl Call<'_> {
         self.check_addresses(addresses, addresses == (0, u64::MAX))?;
         let region = Region {
             pages: Some(PageTable::new(request.length).into()),
-            ..Region::new(self.hca.objects.pages.charge(0)?)
+            ..Region::new(self.hca.objects.paged.charge(0)?)
         };
         let mut key = Key::for_region(self.context, pd, region);
         key.validate(request.iova, access);
         Ok(self.add_key(key))
+    }
+
+    /// Empties the largest tables, whose pages are then asked for again.
+    fn make_room(&mut self, runs: u64) {
+        let objects = &mut self.hca.objects;
+        while objects.paged.left() < runs {
+            let tables = (objects.keys.table.iter_mut())
+                .filter_map(|(handle, key)| pages_of(key, handle).ok());
+            match tables.max_by_key(|(pages, _)| pages.runs()) {
+                Some((pages, charge)) if pages.runs() > 0 => pages.clear(charge),
+                _ => break,
+            }
+        }
     }
 
     /// After a failure the first extents may have been mapped, which is as true as what was there.
@@ -52,6 +65,7 @@ impl Call<'_> {
         check_flags(request.flags, PAGES_WRITABLE)?;
         Cause::check_limit("one command's extents", request.extents.count, MAX_EXTENTS)?;
         let handle = self.find::<Key>(request.mr)?;
+        self.make_room(2 * u64::from(request.extents.count));
         let (pages, charge) = pages_of(&mut self.hca.objects.keys.table[handle], handle)?;
         let (ram, mut offset, mut bytes) = (&self.hca.ram, request.offset, 0);
         for_each_extent(ram, &request.extents, |extent| {

@@ -91,9 +91,17 @@ impl PageTable {
         self.runs.remove(range);
         // This must not fail. Without room for a run that was cut in two, all is asked for again.
         if charge.resize(self.runs.len() as u64).is_err() {
-            self.runs.clear();
-            let _ = charge.resize(0);
+            self.clear(charge);
         }
         mapped
+    }
+
+    pub fn runs(&self) -> usize {
+        self.runs.len()
+    }
+
+    pub fn clear(&mut self, charge: &mut Charge) {
+        self.runs.clear();
+        let _ = charge.resize(0);
     }
 }

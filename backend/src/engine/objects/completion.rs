@@ -56,7 +56,7 @@ pub fn complete_send(hca: &mut Hca, handle: QpHandle, wqe: Box<Wqe>, failure: Op
     if hca.sanitizer.is_some() {
         let queue = (Queue::Send(handle), hca.objects.qps[handle].number);
         let status = failure.map_or(WcStatus::Success, |failure| failure.status);
-        sanitizer::end_request(hca, queue, wr.index, (status, wqe.progress.offset()));
+        sanitizer::end_request(hca, queue, wr.index, (status, Some(wqe.progress.offset())));
     }
     if failure.is_some() || hca.objects.qps[handle].signals(wr.flags) {
         let completion = WorkCompletion {
@@ -140,7 +140,8 @@ pub fn complete_receive(hca: &mut Hca, handle: QpHandle, completion: &mut WorkCo
     }
     if hca.sanitizer.is_some() {
         let queue = qp.receive_srq.map_or(Queue::Receive(handle), Queue::Shared);
-        let outcome = (completion.status, completion.byte_len);
+        let has_data = completion.opcode != WcOpcode::RecvRdmaWithImm;
+        let outcome = (completion.status, has_data.then_some(completion.byte_len));
         sanitizer::end_request(hca, (queue, qp.number), completion.index, outcome);
     }
     complete(hca, handle, cq, completion);

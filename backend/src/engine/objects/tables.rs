@@ -44,7 +44,12 @@ pub struct Objects {
     pub groups: BTreeMap<Gid, Vec<QpHandle>>,
     pub wqes: WqePool,
     pub pages: PageQuota,
+    /// Paging pins nothing, so a program could use up `pages` with it.
+    pub paged: PageQuota,
 }
+
+/// Room for the largest command that maps pages.
+const MIN_PAGED_RUNS: u64 = 8192;
 
 impl Objects {
     /// Drops every object. The next ones get other numbers, so that those which peers remember name
@@ -60,6 +65,7 @@ impl Objects {
         self.flows.clear();
         (self.driver_qps, self.of_kernel, self.groups, self.wqes) = Default::default();
         self.pages = PageQuota::new(max_pages);
+        self.paged = PageQuota::new((max_pages / 4).max(MIN_PAGED_RUNS));
     }
 
     /// Adds `change` to the users of everything that a QP refers to.

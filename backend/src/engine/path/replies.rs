@@ -100,6 +100,8 @@ fn send_one<'t>(
             Ok(()) => {
                 turn.spend(length);
                 turn.advanced = true;
+                (hca.objects.qps[handle].replies.iter_mut())
+                    .for_each(|it| it.has_said_not_ready = false);
                 if !reply.is_duplicate {
                     let payload = (length, mtu.packets(length));
                     (hca.port_mut(port)).count_served(MessageKind::Read, run.last.into(), payload);
@@ -114,7 +116,15 @@ fn send_one<'t>(
                     ..reply
                 }));
             }
-            Err(Refusal::NotReady(_)) => return Err(Backlog::Congested),
+            // The READ stays queued. Without a word from here, its requester would time out.
+            Err(refusal @ Refusal::NotReady(_)) => {
+                let replies = hca.objects.qps[handle].replies.as_mut();
+                if replies.is_some_and(|it| !std::mem::replace(&mut it.has_said_not_ready, true)) {
+                    let body = Body::Refusal(refusal);
+                    send_one((hca, turn), handle, Reply { body, ..reply }, scratch)?;
+                }
+                return Err(Backlog::Congested);
+            }
             // A late duplicate may find its region gone, which is nobody's fault.
             Err(refusal) if reply.is_duplicate => {
                 reply.body = Body::Refusal(Refusal::Drop(refusal.cause()))

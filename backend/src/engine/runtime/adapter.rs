@@ -41,7 +41,13 @@ impl Adapter {
     /// Replaces the memory table.
     pub fn set_memory(&self, memory: GuestMemoryMmap) {
         let mut hca = self.device.lock();
-        let shadow = hca.sanitizer.as_ref().map(|it| Arc::clone(&it.shadow));
+        let is_unused = hca.session().is_none();
+        let shadow = hca.sanitizer.as_mut().map(|it| {
+            if is_unused && let Some(shadow) = self.shared.shadows.lock().of(&memory) {
+                it.shadow = shadow;
+            }
+            Arc::clone(&it.shadow)
+        });
         hca.ram = Arc::new(GuestRam::new(memory, Arc::clone(&self.truncated), shadow));
     }
 

@@ -64,11 +64,11 @@ impl Engine {
     /// Describes the guests, and unless `brief` their QPs.
     pub fn status(&self, brief: bool) -> Status {
         let topology = self.shared.switch.topology();
-        let (mut traffic, mut misuses, departed) = {
+        let mut misuses = 0;
+        let (mut traffic, departed) = {
             let departed = self.shared.departed.lock();
             (
                 departed.traffic,
-                departed.misuses,
                 departed.guests.iter().rev().cloned().collect(),
             )
         };
@@ -81,6 +81,8 @@ impl Engine {
             }
             guest
         });
+        // Last, or a guest that departs just now would count nowhere.
+        misuses += self.shared.departed.lock().misuses;
         guests.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
         let (hooks, now) = (self.hooks(), self.shared.clock.now());
         Status {
@@ -257,10 +259,10 @@ impl Engine {
             for port in ports {
                 self.plug_or_pull(hca, port, true);
             }
-            (hca.journal, hca.misuses) = Default::default();
+            hca.journal.clear_failures();
         });
         let mut departed = self.shared.departed.lock();
-        (departed.journals, departed.misuses) = Default::default();
+        (departed.journals.iter_mut()).for_each(|(_, journal)| journal.clear_failures());
         drop(departed);
         for uplink in &self.shared.switch.topology().uplinks {
             uplink.counts.lock().recent.clear();

@@ -12,6 +12,7 @@ use crate::engine::fabric::FabricId;
 use crate::engine::hooks::{ActiveRule, Chaos, Hooks, Journal};
 use crate::engine::objects::{Hca, Objects};
 use crate::engine::types::{Clock, DeviceConfig};
+use crate::memory::Shadows;
 
 /// The journals of so many guests outlast their connections.
 const MAX_JOURNALS: usize = 64;
@@ -28,6 +29,7 @@ pub struct Shared {
     pub hooks: Mutex<(Arc<Hooks>, u32)>,
     /// Locked last.
     pub departed: Mutex<Departed>,
+    pub shadows: Mutex<Shadows>,
 }
 
 impl Shared {
@@ -39,6 +41,7 @@ impl Shared {
             start: Mutex::default(),
             hooks: Mutex::default(),
             departed: Mutex::default(),
+            shadows: Mutex::default(),
         }
     }
 }

@@ -57,6 +57,8 @@ pub struct Replies {
     results: VecDeque<(Psn, Answer)>,
     /// The PSN that the last NAK asked for. Until that comes, later ones get no answer.
     asked_for: Option<Psn>,
+    /// The requester has heard that a READ lacks a page, and has not asked again since.
+    pub has_said_not_ready: bool,
     /// A request has been in sequence.
     pub has_served: bool,
 }
@@ -68,6 +70,7 @@ impl Replies {
         if self.queue.len() >= MAX_QUEUED || self.queue.back().is_some_and(is_closing) {
             return Order::Busy;
         }
+        self.has_said_not_ready = false;
         match expected.since(packet.psn) {
             0 => {
                 (self.asked_for, self.has_served) = (None, true);

@@ -299,7 +299,8 @@ class Lab:
             new += [f"{name}: {fault}" for fault in faults[self._faults_seen[name] :]]
             self._faults_seen[name] = len(faults)
         words = info["daemon"]["command_line"] if info["daemon"] else []
-        if any(word.startswith("--sanitize") for word in words) and not info["daemon"]["ended"]:
+        may_sanitize = any(word.startswith(("--sanitize", "--config")) for word in words)
+        if may_sanitize and not info["daemon"]["ended"]:
             new += [finding["text"] for finding in self.misuses()]
         if new:
             raise AssertionError("\n".join(new))

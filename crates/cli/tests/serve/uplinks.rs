@@ -313,6 +313,10 @@ fn what_cannot_work_is_refused_with_the_cause() {
             "--wire needs an Ethernet port",
         ),
         (
+            "--wire --sanitize-also overlapping-writes".into(),
+            "not found in packets",
+        ),
+        (
             "--fault packet=any,action=drop".into(),
             "--wire or an --uplink",
         ),

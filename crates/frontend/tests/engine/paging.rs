@@ -188,21 +188,48 @@ fn a_failure_counts_for_no_other_fault_than_its_own() -> Test {
 }
 
 #[test]
-fn a_page_table_is_held_to_max_pages_and_unmapping_never_fails() -> Test {
+fn a_slow_fault_uses_up_no_time_outs() -> Test {
+    for wire in [false, true] {
+        let rig = rig(wire, |qp| qp.retry_count = 0)?;
+        let [here, there] = &rig.regions;
+        here.map(0..BYTES, true)?;
+        there.map(0..9 * PAGE, true)?;
+        there.write(0, &pattern(BYTES));
+        rig.ends[0]
+            .qp
+            .post_send(&rig.request(WrOpcode::RdmaRead)?)?;
+        for _ in 0..200 {
+            rig.bed.advance(ACK_TIMEOUT / 10);
+            assert_eq!(outcomes(&rig.ends[0].send_cq), [], "{wire}");
+        }
+        there.map(0..BYTES, true)?;
+        rig.bed.advance(2 * RNR_DELAY);
+        assert_eq!(outcomes(&rig.ends[0].send_cq), [ok(0)], "{wire}");
+        assert!(here.to_vec() == pattern(BYTES));
+    }
+    Ok(())
+}
+
+#[test]
+fn the_largest_page_table_gives_way_and_pinned_regions_keep_their_room() -> Test {
     let bed = Testbed::default();
     let guest = bed.guest_with(1, |config| config.limits.max_pages = 200)?;
-    let region =
-        (guest.open()?.alloc_pd()?).register_on_demand(&guest.buffer(BYTES), ACCESS_ALL)?;
-    let refused = (0..200).find_map(|n| region.map(2 * n..2 * n + 1, true).err());
-    assert_eq!(
-        refusal::<()>(Err(refused.expect("a limit"))),
-        (ENOMEM, Cause::Quota)
-    );
-    region.unmap(0..BYTES)?;
-    region.map(0..BYTES, true)?;
-    let taken: Vec<_> = (0..200)
-        .map(|n| region.unmap(2 * n + 1..2 * n + 2))
+    let pd = guest.open()?.alloc_pd()?;
+    let small = pd.register_on_demand(&guest.buffer(BYTES), ACCESS_ALL)?;
+    let large = pd.register_on_demand(&guest.buffer(BYTES), ACCESS_ALL)?;
+    small.map(0..8, true)?;
+    for n in 0..20_000 {
+        large.map(2 * n..2 * n + 1, true)?;
+    }
+    pd.register(&guest.buffer(64), ACCESS_ALL)?;
+    assert!((1..20_000).contains(&large.unmap(0..BYTES)?));
+    assert_eq!(small.unmap(0..BYTES)?, 8);
+
+    // Nor does cutting runs in two fail.
+    large.map(0..BYTES, true)?;
+    let taken: Vec<_> = (0..20_000)
+        .map(|n| large.unmap(2 * n + 1..2 * n + 2))
         .collect::<Result<_>>()?;
-    assert_eq!((taken[0], taken[199]), (1, 0));
+    assert_eq!((taken[0], taken[19_999]), (1, 0));
     Ok(())
 }

@@ -51,6 +51,7 @@ fn a_send_is_held_until_its_program_waits_and_a_change_meanwhile_has_its_address
         a.mr.write(0, b"after it");
         assert_eq!(bed.engine.status(true).misuses, 1);
         bed.engine.why(true);
+        bed.engine.reset();
         assert_eq!(
             findings(&bed),
             [("send-buffer-changed".into(), a.mr.iova + 8500)]
@@ -99,6 +100,21 @@ fn what_the_device_writes_into_a_posted_buffer_is_no_finding() -> Test {
         findings(&bed),
         [("receive-buffer-written".into(), b.mr.iova + 4999)]
     );
+    Ok(())
+}
+
+#[test]
+fn the_buffer_of_a_receive_that_a_write_takes_is_nobodys_concern() -> Test {
+    let (bed, a, b) = sanitized(&[])?;
+    b.mr.report_stale(0..4096)?;
+    b.qp.post_recv(0, &[b.mr.sge(0..64)])?;
+    b.pd.context.notify(NoticeKind::Posted, b.qp.number)?;
+    b.mr.write(0, b"in use");
+    post(
+        &a,
+        &SendWr::write_with_imm(a.mr.sge(0..64), b.mr.remote(8192), 1),
+    )?;
+    assert_eq!((wait(&a)?, findings(&bed)), (vec![ok(0)], vec![]));
     Ok(())
 }
 

@@ -142,7 +142,8 @@ impl Lab {
             let misuses = why.recent.iter().filter(|it| it.misuse.is_some());
             misuses.for_each(|finding| say!("[sanitizer] {}", finding.text));
         }
-        if status.misuses > 0 {
+        (self.earlier_misuses.iter()).for_each(|text| say!("[sanitizer] {text}"));
+        if status.misuses > 0 || !self.earlier_misuses.is_empty() {
             findings.failures.push(Error::Misuse);
         }
         for fault in status.faults.iter().filter(|fault| !fault.has_fired()) {

@@ -36,6 +36,8 @@ pub struct Lab {
     /// Soft-RoCE has no daemon, and nothing to control.
     daemon: Option<Service>,
     control: Option<Control>,
+    /// The sanitizer's findings in daemons that were restarted.
+    earlier_misuses: Vec<String>,
     qemus: Vec<Service>,
     relays: Vec<Arc<Relay>>,
     /// The ranks of the guests that `lab kill` has ended.
@@ -78,6 +80,7 @@ impl Lab {
             dir,
             control,
             daemon: None,
+            earlier_misuses: Vec::new(),
             qemus: Vec::new(),
             relays: Vec::new(),
             killed: BTreeSet::new(),
@@ -98,6 +101,13 @@ impl Lab {
     /// Kills the daemon and starts another. The guests' devices stay failed until they are replaced.
     pub fn restart_daemon(&mut self, plan: &Plan) -> Result<()> {
         self.reap()?;
+        let sanitizes = plan.options.sanitize || !plan.options.sanitize_also.is_empty();
+        if let Some(control) = self.control.as_ref().filter(|_| sanitizes)
+            && let Ok((_, why)) = control.report()
+        {
+            let misuses = why.recent.into_iter().filter(|it| it.misuse.is_some());
+            self.earlier_misuses.extend(misuses.map(|it| it.text));
+        }
         self.daemon.as_mut().ok_or(Error::NoDaemon)?.kill();
         for socket in plan
             .vhost_sockets(&self.dir)

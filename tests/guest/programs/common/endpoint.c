@@ -99,10 +99,12 @@ struct end end_create(struct end_options options)
 		.max_tso_header = options.tso_header,
 		.send_ops_flags = options.send_ops,
 	};
+	struct ibv_port_attr port;
 
 	end.qp = CHECK(ibv_create_qp_ex(context, &init));
 	end.mr = CHECK(ibv_reg_mr(init.pd, end.buffer, END_BUFFER_BYTES, END_ACCESS));
-	end.address = (struct end_address){ adapter_gid(end.attr.port_num).gid, end.qp->qp_num };
+	CHECK_OK(ibv_query_port(context, end.attr.port_num, &port));
+	end.address = (struct end_address){ adapter_gid(end.attr.port_num).gid, end.qp->qp_num, port.lid };
 	return end;
 }
 
@@ -144,6 +146,7 @@ int end_step(struct end *end, enum ibv_qp_state state)
 void end_aim(struct end *end, struct end_address peer)
 {
 	end->attr.ah_attr = adapter_path(end->attr.port_num, peer.gid);
+	end->attr.ah_attr.dlid = peer.lid;
 	end->attr.dest_qp_num = peer.qp_num;
 }
 

@@ -43,6 +43,7 @@ struct end_options {
 struct end_address {
 	union ibv_gid gid;
 	uint32_t qp_num;
+	uint16_t lid;
 };
 
 struct end {

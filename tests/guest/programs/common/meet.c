@@ -11,10 +11,10 @@ struct meet_window meet(struct end *end, const struct ibv_mr *offered)
 
 	setvbuf(stdin, NULL, _IONBF, 0);
 	setvbuf(stdout, NULL, _IOLBF, 0);
-	printf("address %s %u %lx %x\n", inet_ntop(AF_INET6, &end->address.gid, gid, sizeof(gid)),
-	       end->address.qp_num, (uintptr_t)offered->addr, offered->rkey);
-	CHECK_EQ(sscanf(CHECK(meet_next_line()), "%45s %u %lx %x", gid, &peer.qp_num,
-			&window.address, &window.rkey), 4);
+	printf("address %s %u %lx %x %u\n", inet_ntop(AF_INET6, &end->address.gid, gid, sizeof(gid)),
+	       end->address.qp_num, (uintptr_t)offered->addr, offered->rkey, end->address.lid);
+	CHECK_EQ(sscanf(CHECK(meet_next_line()), "%45s %u %lx %x %hu", gid, &peer.qp_num,
+			&window.address, &window.rkey, &peer.lid), 5);
 	CHECK_EQ(inet_pton(AF_INET6, gid, &peer.gid), 1);
 	end_connect(end, peer);
 	puts("connected");

@@ -36,7 +36,7 @@ use crate::memory::Shadow;
 /// What the sanitizer knows of one session. Its functions do nothing for a device without one.
 #[derive(Default)]
 pub struct Sanitizer {
-    /// The device's memory has it too.
+    /// The device's memory has it too, and so have the guest's other devices.
     pub shadow: Arc<Mutex<Shadow>>,
     programs: BTreeMap<ContextHandle, notices::Program>,
     /// How many places those have together.
@@ -50,9 +50,18 @@ pub struct Sanitizer {
 }
 
 impl Sanitizer {
+    /// Ends the watch of a buffer in which no change counts.
+    fn drop_watch(&self, request: &mut requests::Posted) {
+        if let Some(watch) = request.watch.take() {
+            self.shadow.lock().end(None, &watch);
+        }
+    }
+
     /// For a session that has ended.
     pub fn clear(&mut self) {
-        *self.shadow.lock() = Shadow::default();
+        for watched in std::mem::take(&mut self.queues).values_mut() {
+            (watched.posted.iter_mut()).for_each(|request| self.drop_watch(request));
+        }
         *self = Self {
             shadow: Arc::clone(&self.shadow),
             ..Self::default()

@@ -101,7 +101,11 @@ pub fn forget_region(hca: &mut Hca, handle: KeyHandle, asks: bool) {
         return;
     };
     let (context, mut found) = (entry.context, Vec::new());
-    for watched in sanitizer.queues.values_mut().filter(|it| it.pd == entry.pd) {
+    for watched in sanitizer
+        .queues
+        .values_mut()
+        .filter(|it| it.context == context)
+    {
         for request in &mut watched.posted {
             let mut sges = request.sges.iter().filter(|sge| sge.length > 0);
             let Some(sge) = sges.find(|sge| MemoryKey(sge.lkey).handle() == handle.raw()) else {

@@ -256,13 +256,14 @@ pub fn release(hca: &mut Hca, qp: QpHandle) {
     }
 }
 
-/// For a request on `qp` that ends with `status`, having moved `length` bytes.
+/// For a request on `qp` that ends with `status`, having moved `length` bytes. A receive for a WRITE
+/// has none, since its buffer takes no part.
 #[inline(never)]
 pub fn end_request(
     hca: &mut Hca,
     (queue, qp): (Queue, QpNum),
     index: u32,
-    (status, length): (WcStatus, u32),
+    (status, length): (WcStatus, Option<u32>),
 ) {
     let Some(watched) = (hca.sanitizer.as_mut()).and_then(|it| it.queues.get_mut(&queue)) else {
         return;
@@ -275,11 +276,15 @@ pub fn end_request(
     let (context, pd, qp) = (watched.context, watched.pd, Some(qp));
     // Programs take their buffers back before they take their QPs down.
     let has_run = status != WcStatus::WrFlushErr;
-    if let (true, Some(doom)) = (has_run, request.doom.take()) {
+    if let (true, Some(doom)) = (has_run && status != WcStatus::Success, request.doom.take()) {
         report(hca, context, Misuse { qp, ..*doom });
     }
-    if status == WcStatus::Success {
-        regions::check_local_access(hca, (context, pd, qp), &request, length);
+    match (status, length, &hca.sanitizer) {
+        (_, None, Some(sanitizer)) => sanitizer.drop_watch(&mut request),
+        (WcStatus::Success, Some(length), _) => {
+            regions::check_local_access(hca, (context, pd, qp), &request, length)
+        }
+        _ => {}
     }
     unwatch(hca, (context, qp), &request, has_run);
 }
@@ -336,7 +341,7 @@ pub fn forget_qp(hca: &mut Hca, handle: QpHandle) {
             hca,
             (Queue::Shared(srq), qp.number),
             index,
-            (WcStatus::WrFlushErr, 0),
+            (WcStatus::WrFlushErr, Some(0)),
         );
     }
     forget_queue(hca, Queue::Send(handle));
