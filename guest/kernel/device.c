@@ -301,8 +301,10 @@ static void vrdma_set_optional_ops(struct vrdma_dev *dev)
 		ops->advise_mr = vrdma_advise_mr;
 		ops->fill_stat_mr_entry = vrdma_fill_stat_mr_entry;
 	}
-	if (COMPAT_DMABUF && vrdma_has(dev, VRDMA_CAP_DMABUF))
+#if COMPAT_DMABUF
+	if (vrdma_has(dev, VRDMA_CAP_DMABUF))
 		ops->reg_user_mr_dmabuf = vrdma_reg_dmabuf_mr;
+#endif
 }
 
 /* These two methods carry no private data unless a driver asks for it. */

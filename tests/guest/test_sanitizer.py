@@ -4,11 +4,11 @@ import os
 import re
 
 import pytest
+import test_kernel_users as kernel_users
+import test_stacks as stacks
 from pytest_vrdma import LAB_TIMEOUT, vrdma, wait_until
 
 import manual
-import test_kernel_users as kernel_users
-import test_stacks as stacks
 from harness import CHECKOUT, build, cases_in, pair_packages
 from stock import with_stock
 
