@@ -31,7 +31,7 @@ Depends: dkms, iproute2
 Recommends: linux-headers-generic
 Suggests: vrdma-provider
 Breaks: vrdma-provider (<< $version)
-Description: kernel driver for the vrdma paravirtual RoCE adapter
+Description: kernel driver for the vrdma paravirtual RDMA adapter
  For QEMU guests. DKMS builds it for each kernel whose headers are installed.
 END
 
@@ -52,6 +52,6 @@ pack vrdma-provider "$folder" <<END
 Architecture: $(dpkg --print-architecture)
 Depends: $depends, libibverbs1 (>= $release), libibverbs1 (<< $((release + 1))~)
 Breaks: vrdma-dkms (<< $version)
-Description: libibverbs provider for the vrdma paravirtual RoCE adapter
+Description: libibverbs provider for the vrdma paravirtual RDMA adapter
  For QEMU guests and their containers. Built for rdma-core $release.
 END

@@ -29,7 +29,7 @@ pack vrdma "$folder" <<END
 Architecture: $(dpkg --print-architecture)
 Depends: $depends
 Recommends: debian-archive-keyring, e2fsprogs, mmdebstrap, qemu-system-x86 (>= 1:7.2), uidmap
-Description: paravirtual RoCE adapter for QEMU guests
+Description: paravirtual RDMA adapter for QEMU guests
  Serves an RDMA adapter to stock QEMU over vhost-user, and boots guests that
  have it. The daemon needs none of the recommended packages; the lab needs all.
 END

@@ -149,6 +149,12 @@ def test_lab_run_fails_unless_the_finding_is_suppressed(programs, suppress, stat
     assert ("[sanitizer] g0 QP" in result.stderr) == bool(status)
 
 
+def test_a_guest_can_take_a_finding_that_it_expects(lab, programs):
+    script = f"WRONG=1 {programs}/misuse write_buffer; vrdma why --take-misuses"
+    assert "send-buffer-changed" in lab.run("g0", script).stdout
+    assert lab.status()["misuses"] == 0
+
+
 @pytest.mark.slow
 def test_a_finding_outlasts_a_restart_of_the_daemon(programs):
     name = f"--name=restarted-{os.getpid()}"

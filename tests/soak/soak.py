@@ -18,6 +18,8 @@ from traffic import FLUSHED, RETRY_EXCEEDED, Stream
 GUESTS = ["g0", "g1", "g2", "g3"]
 LINK_LAYERS = ["ethernet", "infiniband"]
 LONGEST_PAUSE = 3
+# Linux takes the memory from a program that dies before it takes the QPs.
+MEMORY_GONE = {"remote access error", "remote operation error"}
 # An ACK time-out of 4.3 s, so that a QP outlasts any pause here, even on a busy host.
 ACK_TIMEOUT = 20
 
@@ -44,10 +46,13 @@ class Soak:
     def retire(self, pair, victim=None):
         """Ends a stream. Its other side may have noticed that `victim` is gone, and nothing else."""
         sides = sorted(self.streams[pair], key=lambda side: side.guest == victim)
+        allowed = {RETRY_EXCEEDED, FLUSHED}
+        if sides[-1].guest == victim and "paged" in sides[-1].kinds:
+            allowed |= MEMORY_GONE
         for side in sides:
             if side.guest != victim:
                 report = side.report()
-                assert set(report["statuses"]) <= {RETRY_EXCEEDED, FLUSHED}, report
+                assert set(report["statuses"]) <= allowed, report
                 assert not report["events"], report
                 side.finish()
             else:

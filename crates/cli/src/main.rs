@@ -13,7 +13,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-/// A paravirtual RoCE adapter for QEMU guests, and a lab to use it in
+/// A paravirtual RDMA adapter for QEMU guests, and a lab to use it in
 #[derive(Parser)]
 #[command(name = "vrdma", version)]
 struct Cli {

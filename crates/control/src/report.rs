@@ -27,7 +27,7 @@ pub struct Status {
     pub chaos: Option<u64>,
     /// How many captures are running.
     pub captures: usize,
-    /// How many findings the sanitizer has reported that were not taken, or reset.
+    /// How many findings the sanitizer has reported that were not taken.
     #[serde(default)]
     pub misuses: u64,
     /// What all guests have sent since the daemon started.

@@ -34,7 +34,7 @@ class Side:
 
     def __init__(self, lab, guest, seed, ack_timeout=14, pause_ms=50, port=1, kinds=()):
         """`kinds` may have `paged`, and `stock` for that provider."""
-        self.lab, self.guest = lab, guest
+        self.lab, self.guest, self.kinds = lab, guest, kinds
         memory = "paged" if "paged" in kinds else "pinned"
         command = f"{PROGRAMS}/traffic {seed} {ack_timeout} {pause_ms} {port} {memory}"
         command = with_stock(command) if "stock" in kinds else command

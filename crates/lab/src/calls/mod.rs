@@ -20,7 +20,14 @@ use crate::registry::LabDir;
 const CONTROL_COMMANDS: [&str; 5] = ["link", "fault", "reset", "why", "status"];
 const LAB_COMMANDS: [&str; 4] = ["kill", "pause", "resume", "wait-listen"];
 /// Guests are untrusted, and the other options would lead them to another lab or socket.
-const OPTIONS: [&str; 5] = ["--json", "--clear", "--timeout", "--help", "-h"];
+const OPTIONS: [&str; 6] = [
+    "--json",
+    "--clear",
+    "--take-misuses",
+    "--timeout",
+    "--help",
+    "-h",
+];
 const MAX_QUEUED: usize = 1024;
 /// Those of `lab` run side by side, since one may wait for what another brings about.
 const MAX_LAB_COMMANDS: usize = 256;
