@@ -35,14 +35,14 @@ RUNS = """
 
 OTHER_HARDWARE = """aes_block_size aes_xts congest_type credentials_path data_enc_key_app_path
     data_enc_keys_number encrypt_on_tx kek_path log_active_dci_streams log_dci_streams sig_before
-    unsolicited_write use-null-mr typical_pkt_size odp"""
+    unsolicited_write use-null-mr typical_pkt_size"""
 # perftest takes the first only for raw packets, with the second refuses its own version, and
 # misspells the third, which --report-unsorted implies.
 UNUSABLE = "hop_limit dont_xchg_versions report-histogram"
 # These make no run that ends by itself.
 ENDLESS = "help version run_infinitely connectionless"
 IN_EVERY_RUN = "CPU-freq iters size"
-ELSEWHERE = "report-counters"
+ELSEWHERE = "report-counters odp"
 
 # Help lists these for more programs than take them.
 ONLY_IN = {

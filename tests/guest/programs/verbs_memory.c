@@ -76,7 +76,6 @@ CASE(a_region_needs_mapped_memory_with_the_rights_that_it_grants)
 	CHECK_OK(munmap(page + 4096, 4096));
 	CHECK_REFUSED(ibv_reg_mr(pd, page, 4097, 0), EFAULT);
 	CHECK_REFUSED(ibv_reg_mr(pd, page, 4096, IBV_ACCESS_LOCAL_WRITE), EFAULT);
-	CHECK_REFUSED(ibv_reg_mr(pd, page, 4096, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
 	CHECK(ibv_reg_mr(pd, page, 4096, IBV_ACCESS_REMOTE_READ));
 }
 
