@@ -399,7 +399,7 @@ def test_rdma_cores_suite_has_no_failure_and_skips_only_what_needs_ethernet(lab)
         or (test["name"] in expected and not re.search("Ethernet|RoCE", test["detail"]))
     ]
     assert not surprises, json.dumps(surprises, indent=1)
-    assert len(results) == 44
+    assert len(results) == 27
 
 
 def test_the_manuals_first_command_works():

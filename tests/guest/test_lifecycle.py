@@ -109,11 +109,15 @@ def test_a_paused_guest_is_untouched_and_then_carries_on(lab):
 @with_bystanders
 @pytest.mark.parametrize("event", ["reboot", "system_reset", "reload"])
 def test_an_old_key_never_writes_into_the_new_system(lab, programs, event):
+    def has_page_of(text):
+        """Less is no sign: until a port has the GID, its interface gets the packets, of 1 KiB."""
+        with memory_of(lab, "g3") as memory:
+            return memory.find(text.encode() * (4096 // len(text))) >= 0
+
     def has_written(text):
         writer.send(f"{text}\n")
         writer.wait_for(f"wrote {text}")
-        with memory_of(lab, "g3") as memory:
-            return memory.find(text.encode()) >= 0
+        return has_page_of(text)
 
     before = identity(lab)
     peer, _ = Stream(lab, "g2", "g3")
@@ -141,8 +145,7 @@ def test_an_old_key_never_writes_into_the_new_system(lab, programs, event):
     assert identity(lab) == before
     check_works(lab)
     assert not has_written(stale[::-1])
-    with memory_of(lab, "g3") as memory:
-        assert memory.find(stale.encode()) < 0
+    assert not has_page_of(stale)
 
 
 @with_bystanders

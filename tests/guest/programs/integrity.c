@@ -187,7 +187,8 @@ static void request(enum ibv_wr_opcode opcode, const struct pieces *from, const 
 		.wr.rdma = {
 			.remote_addr = reading ? peer.pattern + from->at[0].offset :
 						 peer.target + to->at[0].offset,
-			.rkey = reading ? peer.pattern_key : peer.target_key,
+			/* Soft-RoCE answers an empty READ a second time only if its key is zero. */
+			.rkey = reading ? (length ? peer.pattern_key : 0) : peer.target_key,
 		},
 	}, IBV_WC_SUCCESS);
 
