@@ -189,7 +189,7 @@ EXAMPLES = [
 @pytest.mark.parametrize("command", EXAMPLES)
 def test_no_false_alarm_on_examples_and_perftest(sanitized, command):
     sanitized.client_server(command, f"{command} g0")
-    assert sanitized.misuses() == []
+    assert not (found := sanitized.misuses()), "\n".join(it["text"] for it in found)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_no_false_alarm_on_examples_and_perftest(sanitized, command):
 )
 def test_no_false_alarm_on_rdma_cm(sanitized, server, client):
     sanitized.client_server(server, client)
-    assert sanitized.misuses() == []
+    assert not (found := sanitized.misuses()), "\n".join(it["text"] for it in found)
 
 
 STACKS = [
@@ -221,18 +221,18 @@ STACKS = [
 @pytest.mark.parametrize("stack, choice", STACKS)
 def test_no_false_alarm_on_middleware(sanitized, stack, choice):
     stack(sanitized, choice)
-    assert sanitized.misuses() == []
+    assert not (found := sanitized.misuses()), "\n".join(it["text"] for it in found)
 
 
 def test_no_false_alarm_on_nvme(sanitized):
     target = kernel_users.recipe(sanitized, "start the NVMe target", "stop the NVMe target")
     with target, kernel_users.nvme_host(sanitized):
         kernel_users.verify(sanitized, "/dev/nvme0n1")
-    assert sanitized.misuses() == []
+    assert not (found := sanitized.misuses()), "\n".join(it["text"] for it in found)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", [kernel_users.test_nfs, kernel_users.test_srp])
 def test_no_false_alarm_on_other_storage(sanitized, stack):
     stack(sanitized)
-    assert sanitized.misuses() == []
+    assert not (found := sanitized.misuses()), "\n".join(it["text"] for it in found)
