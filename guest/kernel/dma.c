@@ -189,11 +189,11 @@ static const void *vrdma_sges_of(const struct vrdma_qp *qp, const struct vrdma_s
 }
 
 /*
- * Checks the request with this index: as @caller posts it, or without one as its
- * completion is polled. Other keys than the PD's own are checked as they are registered.
+ * Checks the request with this index, as @caller posts it or else later. Other
+ * keys than the PD's own are checked as they are registered.
  */
-void vrdma_dma_check_request(const struct ib_pd *pd, struct vrdma_work_queue *queue,
-			     u32 index, unsigned long caller)
+static bool vrdma_dma_is_mapped(const struct ib_pd *pd, struct vrdma_work_queue *queue,
+				u32 index, unsigned long caller)
 {
 	const struct vrdma_recv_entry *receive = vrdma_ring_slot(&queue->ring, index);
 	const struct vrdma_send_entry *send = (const void *)receive;
@@ -206,9 +206,6 @@ void vrdma_dma_check_request(const struct ib_pd *pd, struct vrdma_work_queue *qu
 	};
 	u32 count = receive->count;
 
-	/* What was never mapped would count as unmapped early too. */
-	if (!caller && READ_ONCE(queue->had_no_mapping))
-		return;
 	if (queue->qp && queue == &queue->qp->send) {
 		sge = vrdma_sges_of(queue->qp, send);
 		count = send->flags & VRDMA_SEND_INLINE ? 0 : send->count;
@@ -218,14 +215,62 @@ void vrdma_dma_check_request(const struct ib_pd *pd, struct vrdma_work_queue *qu
 			u32 left = operands->extents.count;
 
 			for (; left; left--, extent++)
-				vrdma_dma_check(dma, (uintptr_t)phys_to_virt(extent->address),
-						extent->length, &misuse, caller);
+				if (vrdma_dma_check(dma, (uintptr_t)phys_to_virt(extent->address),
+						    extent->length, &misuse, caller))
+					return false;
 		}
 	}
 	for (; count; count--, sge++)
 		if (sge->lkey == pd->local_dma_lkey &&
-		    vrdma_dma_check(dma, sge->address, sge->length, &misuse, caller) && caller)
-			WRITE_ONCE(queue->had_no_mapping, true);
+		    vrdma_dma_check(dma, sge->address, sge->length, &misuse, caller))
+			return false;
+	return true;
+}
+
+/* For the request at the head of @queue, whose lock is held. */
+void vrdma_dma_check_post(const struct ib_pd *pd, struct vrdma_work_queue *queue,
+			  unsigned long caller)
+{
+	/* What was never mapped must not count as unmapped early too. */
+	if (!vrdma_dma_is_mapped(pd, queue, queue->head, caller))
+		queue->may_unmap = queue->head + 1;
+}
+
+/* The buffers up to @end may be unmapped from now on. With @check, not before. */
+static void vrdma_dma_release(struct vrdma_work_queue *queue, const u32 *end, bool check)
+{
+	unsigned long flags;
+
+	spin_lock_irqsave(&queue->lock, flags);
+	for (; (s32)(*end - queue->may_unmap) > 0; queue->may_unmap++)
+		if (check)
+			vrdma_dma_is_mapped(queue->qp->ibqp.pd, queue, queue->may_unmap, 0);
+	spin_unlock_irqrestore(&queue->lock, flags);
+}
+
+/*
+ * As a completion is polled, and before its slots are free. One of a receive may be
+ * the peer's answer, which shows that it has the data of a send: SRP's initiator then
+ * unmaps that, and polls its send CQ only when it needs room.
+ */
+void vrdma_dma_check_completion(struct vrdma_qp *qp, const struct vrdma_completion *entry)
+{
+	const struct vrdma_qp_control *control = qp->buffer.memory;
+	/* A QP in the error state reaches no memory any more. */
+	bool check = !entry->status && !READ_ONCE(control->flushing);
+	u32 end = entry->index + 1;
+
+	vrdma_dma_release(&qp->send, entry->queue == VRDMA_WC_QUEUE_SEND ? &end : &qp->send.head,
+			  check);
+	if (entry->queue == VRDMA_WC_QUEUE_RECV)
+		vrdma_dma_release(&qp->recv, &end, check);
+}
+
+/* For a QP that its user has moved to the error state. */
+void vrdma_dma_release_qp(struct vrdma_qp *qp)
+{
+	vrdma_dma_release(&qp->send, &qp->send.head, false);
+	vrdma_dma_release(&qp->recv, &qp->recv.head, false);
 }
 
 int vrdma_dma_start(struct vrdma_dev *dev)

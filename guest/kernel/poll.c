@@ -100,11 +100,11 @@ static void vrdma_read_completion(const struct vrdma_completion *entry,
 	else if (entry->flags & VRDMA_WC_GRH)
 		vrdma_read_datagram(entry, wc);
 
+	if (entry->queue != VRDMA_WC_QUEUE_XRC_SRQ && vrdma_watches_dma(qp->id.ctx->dev))
+		vrdma_dma_check_completion(qp, entry);
 	if (entry->queue > VRDMA_WC_QUEUE_RECV)
 		return;
 	queue = entry->queue == VRDMA_WC_QUEUE_SEND ? &qp->send : &qp->recv;
-	if (vrdma_watches_dma(qp->id.ctx->dev) && !entry->status)
-		vrdma_dma_check_request(qp->ibqp.pd, queue, entry->index, 0);
 	vrdma_free_slots(queue, entry->index + 1);
 }
 
@@ -329,7 +329,11 @@ void vrdma_cq_clean(struct vrdma_work_queue *queue, bool detach)
 	mutex_lock(&cq->resize_lock);
 	spin_lock_irq(&cq->lock);
 	vrdma_cq_purge(cq, queue->qp);
+	/* A poll of the QP's other CQ may be looking at this queue for the sanitizer. */
+	spin_lock(&queue->lock);
 	queue->head = 0;
+	queue->may_unmap = 0;
+	spin_unlock(&queue->lock);
 	queue->tail = 0;
 	if (detach)
 		list_del(&queue->cq_link);

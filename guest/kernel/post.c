@@ -215,7 +215,7 @@ int vrdma_post_send(struct ib_qp *ibqp, const struct ib_send_wr *wr,
 			break;
 		}
 		if (vrdma_watches_dma(dev))
-			vrdma_dma_check_request(ibqp->pd, queue, queue->head, _RET_IP_);
+			vrdma_dma_check_post(ibqp->pd, queue, _RET_IP_);
 		vrdma_publish(queue, &entry->stamp);
 	}
 	spin_unlock_irqrestore(&queue->lock, flags);
@@ -252,7 +252,7 @@ static int vrdma_post_receives(struct ib_pd *pd, struct vrdma_work_queue *queue,
 		entry->wr_id = wr->wr_id;
 		vrdma_write_sges(entry + 1, wr->sg_list, wr->num_sge);
 		if (vrdma_watches_dma(to_vdev(pd->device)))
-			vrdma_dma_check_request(pd, queue, queue->head, caller);
+			vrdma_dma_check_post(pd, queue, caller);
 		vrdma_publish(queue, &entry->stamp);
 	}
 	spin_unlock_irqrestore(&queue->lock, flags);

@@ -326,6 +326,8 @@ int vrdma_modify_qp(struct ib_qp *ibqp, struct ib_qp_attr *attr, int mask,
 
 	vrdma_set_in_reset(&qp->send, to_reset);
 	vrdma_set_in_reset(&qp->recv, to_reset);
+	if (to_error && vrdma_watches_dma(qp->id.ctx->dev))
+		vrdma_dma_release_qp(qp);
 	if (to_reset) {
 		vrdma_cq_clean(&qp->send, false);
 		vrdma_cq_clean(&qp->recv, false);

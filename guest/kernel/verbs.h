@@ -92,8 +92,8 @@ struct vrdma_work_queue {
 	u32 head;
 	/* The QP is in the RESET state, where posting is refused. */
 	bool in_reset;
-	/* For the sanitizer: a buffer had no DMA mapping when it was posted. */
-	bool had_no_mapping;
+	/* For the sanitizer: requests before this index need their DMA mappings no more. */
+	u32 may_unmap;
 
 	/* A QP's only: the oldest slot in use, and where requests complete. */
 	u32 tail;
@@ -263,8 +263,10 @@ struct ib_mr *vrdma_reg_dm_mr(struct ib_pd *ibpd, struct ib_dm *ibdm,
 /* dma.c, which like the next two is there only with COMPAT_ODP */
 int vrdma_dma_start(struct vrdma_dev *dev);
 void vrdma_dma_stop(struct vrdma_dev *dev);
-void vrdma_dma_check_request(const struct ib_pd *pd, struct vrdma_work_queue *queue,
-			     u32 index, unsigned long caller);
+void vrdma_dma_check_post(const struct ib_pd *pd, struct vrdma_work_queue *queue,
+			  unsigned long caller);
+void vrdma_dma_check_completion(struct vrdma_qp *qp, const struct vrdma_completion *entry);
+void vrdma_dma_release_qp(struct vrdma_qp *qp);
 
 /* stale.c */
 int vrdma_stale_watch_start(struct vrdma_mr *mr);

@@ -116,6 +116,7 @@ def kernel_case(lab):
         ("buffer_works_without_a_dma_mapping", "dma-not-mapped"),
         ("region_works_without_a_dma_mapping", "dma-not-mapped"),
         ("buffer_works_after_it_was_unmapped", "dma-unmapped-early"),
+        ("unsignaled_buffer_works_after_it_was_unmapped", "dma-unmapped-early"),
     ],
 )
 def test_a_kernel_request_needs_its_dma_mapping(lab, kernel_case, case, kind):
@@ -126,11 +127,23 @@ def test_a_kernel_request_needs_its_dma_mapping(lab, kernel_case, case, kind):
         assert kind != "dma-not-mapped" or "[verbs_test]" in finding["misuse"]["place"]
 
 
-def test_kernel_requests_with_their_mappings_pass(lab, kernel_case):
-    kernel_case("buffer_is_unmapped_after_its_completion")
-    kernel_case("region_is_mapped_anew_after_invalidation")
-    kernel_case("atomics_return_the_old_value")
-    assert lab.misuses() == []
+@pytest.mark.parametrize(
+    "case",
+    [
+        "buffer_is_unmapped_after_its_completion",
+        "buffer_is_unmapped_after_the_peers_answer",
+        "buffer_is_unmapped_after_its_qp_was_stopped",
+        "region_is_mapped_anew_after_invalidation",
+        "reset_drops_completions_and_starts_over",
+        "atomics_return_the_old_value",
+    ],
+)
+def test_kernel_requests_with_their_mappings_pass(lab, kernel_case, case):
+    kernel_case(case)
+    # The driver reports in the background, so a finding that is sure to come marks the end.
+    kernel_case("buffer_works_without_a_dma_mapping")
+    [finding] = wait_until(lab.misuses, "the driver's report")
+    assert finding["misuse"]["kind"] == "dma-not-mapped"
 
 
 def test_paging_and_dmabuf_work_under_it(lab, programs):

@@ -480,31 +480,64 @@ static int drain_returns_after_every_flush(struct rig *rig)
 	return 0;
 }
 
-enum mapping { NEVER_MAPPED, UNMAPPED_EARLY, MAPPED };
+enum unmapping {
+	NEVER_MAPPED,
+	AT_ONCE,
+	AT_ONCE_UNSIGNALED,
+	AFTER_COMPLETION,
+	AFTER_ANSWER,
+	AFTER_ERROR,
+};
 
-/* Nothing but the sanitizer tells the three apart. No other case maps this buffer. */
-static int send_with(struct rig *rig, enum mapping mapping)
+/* The receiver's empty SEND to the sender. */
+static int answer(struct rig *rig)
 {
-	u8 *buffer;
+	struct ib_recv_wr receive = { .wr_id = 2 };
+	struct ib_send_wr send = { .opcode = IB_WR_SEND };
+	struct ib_wc wc;
+
+	CHECK(!ib_post_recv(rig->sender.qp, &receive, NULL));
+	CHECK(!ib_post_send(rig->receiver.qp, &send, NULL));
+	CHECK(rig_completes(&rig->sender, receive.wr_id, IB_WC_SUCCESS, &wc));
+	return 0;
+}
+
+/* Nothing but the sanitizer tells these apart. No other case maps this buffer. */
+static int send_and_unmap(struct rig *rig, enum unmapping when)
+{
+	bool signaled = when != AT_ONCE_UNSIGNALED && when != AFTER_ANSWER;
 	struct ib_sge sge = { .length = 64, .lkey = rig->pd->local_dma_lkey };
+	struct ib_rdma_wr later = {
+		.wr = { .opcode = IB_WR_RDMA_WRITE, .send_flags = IB_SEND_SIGNALED },
+	};
+	struct ib_qp_attr error = { .qp_state = IB_QPS_ERR };
 	struct ib_send_wr wr = {
 		.wr_id = 0x77,
 		.opcode = IB_WR_SEND,
-		.send_flags = IB_SEND_SIGNALED,
+		.send_flags = signaled ? IB_SEND_SIGNALED : 0,
 		.sg_list = &sge,
 		.num_sge = 1,
 	};
 	struct ib_wc wc;
+	u8 *buffer;
 
 	buffer = kzalloc(sge.length, GFP_KERNEL);
 	CHECK(buffer && !rig_receive(rig, 1, sge.length));
-	sge.addr = mapping == NEVER_MAPPED ? (uintptr_t)buffer :
+	sge.addr = when == NEVER_MAPPED ? (uintptr_t)buffer :
 		   ib_dma_map_single(rig->device, buffer, sge.length, DMA_TO_DEVICE);
 	CHECK(!ib_post_send(rig->sender.qp, &wr, NULL));
-	if (mapping == UNMAPPED_EARLY)
+	if (when == AFTER_ANSWER || when == AFTER_ERROR)
+		CHECK(rig_completes(&rig->receiver, 1, IB_WC_SUCCESS, &wc));
+	if (when == AFTER_ANSWER)
+		CHECK(!answer(rig));
+	if (when == AFTER_ERROR)
+		CHECK(!ib_modify_qp(rig->sender.qp, &error, IB_QP_STATE));
+	if (when != NEVER_MAPPED && when != AFTER_COMPLETION)
 		ib_dma_unmap_single(rig->device, sge.addr, sge.length, DMA_TO_DEVICE);
-	CHECK(rig_completes(&rig->sender, wr.wr_id, IB_WC_SUCCESS, &wc));
-	if (mapping == MAPPED)
+	if (!signaled)
+		CHECK(!ib_post_send(rig->sender.qp, &later.wr, NULL));
+	CHECK(rig_completes(&rig->sender, signaled ? wr.wr_id : 0, IB_WC_SUCCESS, &wc));
+	if (when == AFTER_COMPLETION)
 		ib_dma_unmap_single(rig->device, sge.addr, sge.length, DMA_TO_DEVICE);
 	kfree(buffer);
 	return 0;
@@ -512,17 +545,32 @@ static int send_with(struct rig *rig, enum mapping mapping)
 
 static int buffer_works_without_a_dma_mapping(struct rig *rig)
 {
-	return send_with(rig, NEVER_MAPPED);
+	return send_and_unmap(rig, NEVER_MAPPED);
 }
 
 static int buffer_works_after_it_was_unmapped(struct rig *rig)
 {
-	return send_with(rig, UNMAPPED_EARLY);
+	return send_and_unmap(rig, AT_ONCE);
+}
+
+static int unsignaled_buffer_works_after_it_was_unmapped(struct rig *rig)
+{
+	return send_and_unmap(rig, AT_ONCE_UNSIGNALED);
 }
 
 static int buffer_is_unmapped_after_its_completion(struct rig *rig)
 {
-	return send_with(rig, MAPPED);
+	return send_and_unmap(rig, AFTER_COMPLETION);
+}
+
+static int buffer_is_unmapped_after_the_peers_answer(struct rig *rig)
+{
+	return send_and_unmap(rig, AFTER_ANSWER);
+}
+
+static int buffer_is_unmapped_after_its_qp_was_stopped(struct rig *rig)
+{
+	return send_and_unmap(rig, AFTER_ERROR);
 }
 
 static int region_works_without_a_dma_mapping(struct rig *rig)
@@ -570,7 +618,10 @@ const struct test_case test_cases[] = {
 	{ CASE(drain_returns_after_every_flush), IB_QPT_UD },
 	{ CASE(buffer_works_without_a_dma_mapping), IB_QPT_RC },
 	{ CASE(buffer_works_after_it_was_unmapped), IB_QPT_RC },
+	{ CASE(unsignaled_buffer_works_after_it_was_unmapped), IB_QPT_RC },
 	{ CASE(buffer_is_unmapped_after_its_completion), IB_QPT_RC },
+	{ CASE(buffer_is_unmapped_after_the_peers_answer), IB_QPT_RC },
+	{ CASE(buffer_is_unmapped_after_its_qp_was_stopped), IB_QPT_RC },
 	{ CASE(region_works_without_a_dma_mapping), IB_QPT_RC },
 	{}
 };
