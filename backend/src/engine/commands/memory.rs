@@ -139,7 +139,7 @@ impl Call<'_> {
             false => (iova, None),
         };
         if region.is_some() {
-            sanitizer::forget_region(self.hca, handle, false);
+            sanitizer::forget_region(self.hca, handle);
         }
         let objects = &mut self.hca.objects;
         let key = &mut objects.keys.table[handle];
@@ -184,7 +184,7 @@ impl Call<'_> {
         }
         check_unused("region", key.region().map_or(0, |region| region.windows))?;
         objects.pds[key.pd].users -= 1;
-        sanitizer::forget_region(self.hca, handle, false);
+        sanitizer::forget_region(self.hca, handle);
         self.hca.objects.keys.remove(handle);
         self.count_shared(Shared::Key, -1);
         Ok(())

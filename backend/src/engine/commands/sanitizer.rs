@@ -1,5 +1,7 @@
 //! What the guest tells the sanitizer, and what that does before a command.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use vrdma_abi::{
     Command, Created, MisuseKind, Place, REQUEST_CLEANUP, REREG_TRANSLATION, RegionRange,
     ReportedMisuse, RequestHeader,
@@ -9,6 +11,7 @@ use zerocopy::FromBytes;
 
 use super::paging::range_in;
 use super::{Call, check_reserved, is_verb};
+use crate::engine::device::{self, Switch};
 use crate::engine::hooks::Misuse;
 use crate::engine::mr::Key;
 use crate::engine::objects::{Hca, sanitizer};
@@ -16,14 +19,20 @@ use crate::engine::types::{Cause, Handle, QpNum};
 
 /// Comes before the work that is posted has been caught up with, which would hide that it was
 /// outstanding. An adapter is done with small requests before a verb reaches it, so all holds end.
-pub fn prepare_sanitizer(hca: &mut Hca, request: &[u8]) -> Option<()> {
+pub fn prepare_sanitizer(hca: &mut Hca, switch: &Switch, request: &[u8]) {
+    if hca.sanitizer.is_some() && catch_unwind(AssertUnwindSafe(|| prepare(hca, request))).is_err()
+    {
+        device::fail(switch, hca, "the daemon panicked in its sanitizer");
+    }
+}
+
+fn prepare(hca: &mut Hca, request: &[u8]) -> Option<()> {
     let (header, body) = RequestHeader::read_from_prefix(request).ok()?;
     let (context, command) = (
         Handle::from_raw(header.context),
         Command::from_repr(header.command)?,
     );
-    let is_current = hca.is_working() && hca.session() == Some(header.session);
-    (is_current && hca.sanitizer.is_some()).then_some(())?;
+    (hca.is_working() && hca.session() == Some(header.session)).then_some(())?;
     hca.objects
         .contexts
         .get(context)
@@ -36,8 +45,8 @@ pub fn prepare_sanitizer(hca: &mut Hca, request: &[u8]) -> Option<()> {
     let is_own = (hca.objects.keys.table.get(region)).is_some_and(|key| key.context == context);
     let frees = command == Command::DeregMr
         || (command == Command::ReregMr && mask & REREG_TRANSLATION != 0);
-    if frees && is_own {
-        sanitizer::forget_region(hca, region, !is_cleanup);
+    if frees && is_own && !is_cleanup {
+        sanitizer::check_region_unused(hca, region);
     }
     if is_cleanup && command != Command::ReportProgram {
         sanitizer::check_leaks(hca, context);

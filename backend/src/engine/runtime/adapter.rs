@@ -110,7 +110,7 @@ impl Adapter {
         // their CQs when it returns.
         let urgent = end_chaos_for(&mut hca, commands::command_of(request));
         notify::unpark(&mut hca);
-        commands::prepare_sanitizer(&mut hca, request);
+        commands::prepare_sanitizer(&mut hca, &self.shared.switch, request);
         runner.catch_up(&self.device, &mut hca, urgent);
         let length = commands::run(
             self.device.id,

@@ -25,7 +25,7 @@ use vrdma_abi::MisuseKind;
 pub use leaks::check_leaks;
 pub use notices::{add_place, holds, look, next_release, place, release, sync};
 pub use overlaps::{check_overlap, writer};
-pub use regions::{check_remote_access, forget_region, mark_stale};
+pub use regions::{check_region_unused, check_remote_access, forget_region, mark_stale};
 pub use requests::{Queue, end_request, forget_qp, forget_queue};
 
 use super::Hca;

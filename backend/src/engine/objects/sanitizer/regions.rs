@@ -1,11 +1,12 @@
 //! Regions whose memory the program has let go of, and regions that go while they are in use.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use vrdma_abi::MisuseKind;
+use vrdma_abi::{MisuseKind, Sge};
 
-use super::report;
-use super::requests::{Posted, changed};
+use super::requests::{Posted, Queue, Watched, changed, name_of};
+use super::{Sanitizer, report};
 use crate::engine::hooks::Misuse;
 use crate::engine::mr::{Grant, Region};
 use crate::engine::objects::Hca;
@@ -74,7 +75,7 @@ pub fn check_remote_access(hca: &mut Hca, (pd, qp): (PdHandle, QpHandle), packet
     let grant = keys.grant(key, (pd, qp), Access::empty(), bytes).ok();
     let found = grant.filter(|_| range.length > 0).and_then(|grant| {
         if_stale(&grant, range.address, || {
-            let name = packet.opcode().to_string().replace("RDMA_", "");
+            let name = name_of(packet.opcode());
             Misuse {
                 qp: Some(hca.objects.qps[qp].number),
                 ..Misuse::new(
@@ -93,44 +94,57 @@ pub fn check_remote_access(hca: &mut Hca, (pd, qp): (PdHandle, QpHandle), packet
     }
 }
 
-/// Before a region loses its memory. If the program `asks` for that, its requests must be done.
-pub fn forget_region(hca: &mut Hca, handle: KeyHandle, asks: bool) {
+/// The requests of a region's program that use it, each with its QP and the part that does.
+fn users(
+    queues: &mut BTreeMap<Queue, Watched>,
+    (context, handle): (ContextHandle, KeyHandle),
+) -> impl Iterator<Item = (Option<QpNum>, &mut Posted, Sge)> {
+    let uses = move |sge: &&Sge| sge.length > 0 && MemoryKey(sge.lkey).handle() == handle.raw();
+    let queues = queues.values_mut().filter(move |it| it.context == context);
+    queues.flat_map(move |Watched { qp, posted, .. }| {
+        posted.iter_mut().filter_map(move |request| {
+            let sge = *request.sges.iter().find(uses)?;
+            Some((*qp, request, sge))
+        })
+    })
+}
+
+/// When a program asks for a region to lose its memory, its requests must be done.
+pub fn check_region_unused(hca: &mut Hca, handle: KeyHandle) {
     let entry = &hca.objects.keys.table[handle];
+    // The command is refused while the region has windows.
     let region = entry.region().filter(|region| region.windows == 0);
     let (Some(sanitizer), Some(region)) = (&mut hca.sanitizer, region) else {
         return;
     };
     let (context, mut found) = (entry.context, Vec::new());
-    for watched in sanitizer
-        .queues
-        .values_mut()
-        .filter(|it| it.context == context)
-    {
-        for request in &mut watched.posted {
-            let mut sges = request.sges.iter().filter(|sge| sge.length > 0);
-            let Some(sge) = sges.find(|sge| MemoryKey(sge.lkey).handle() == handle.raw()) else {
-                continue;
-            };
-            let subject = format!(
-                "region {} was deregistered while a {}",
-                MemoryKey(sge.lkey),
-                request.name()
-            );
-            let misuse = Misuse {
-                address: Some(sge.address),
-                registered: region.place(),
-                ..request.misuse(MisuseKind::RegionInUse, watched.qp, subject)
-            };
+    for (qp, request, sge) in users(&mut sanitizer.queues, (context, handle)) {
+        let (key, name) = (MemoryKey(sge.lkey), request.name());
+        let subject = format!("region {key} was deregistered while a {name}");
+        let misuse = Misuse {
+            address: Some(sge.address),
+            registered: region.place(),
+            ..request.misuse(MisuseKind::RegionInUse, qp, subject)
+        };
+        match request.opcode {
             // Many programs leave receives posted that nothing will come for.
-            match (asks, request.opcode) {
-                (false, _) => {}
-                (true, None) => request.doom = Some(misuse.into()),
-                (true, Some(_)) => found.push(misuse),
-            }
-            let change =
-                (request.watch.take()).and_then(|it| sanitizer.shadow.lock().end(None, &it));
-            found.extend(change.map(|offset| changed(request, watched.qp, offset)));
+            None => request.doom = Some(misuse.into()),
+            Some(_) => found.push(misuse),
         }
     }
+    found.into_iter().for_each(|it| report(hca, context, it));
+}
+
+/// Ends the watches of a region's memory, before it loses that.
+pub fn forget_region(hca: &mut Hca, handle: KeyHandle) {
+    let Some(Sanitizer { queues, shadow, .. }) = hca.sanitizer.as_deref_mut() else {
+        return;
+    };
+    let context = hca.objects.keys.table[handle].context;
+    let changes = users(queues, (context, handle)).filter_map(|(qp, request, _)| {
+        let offset = shadow.lock().end(None, &request.watch.take()?)?;
+        Some(changed(request, qp, offset))
+    });
+    let found: Vec<_> = changes.collect();
     found.into_iter().for_each(|it| report(hca, context, it));
 }

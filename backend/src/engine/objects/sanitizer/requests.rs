@@ -49,10 +49,14 @@ pub struct Posted {
     pub doom: Option<Box<Misuse>>,
 }
 
+/// As in "WRITE".
+pub fn name_of(opcode: WrOpcode) -> String {
+    opcode.to_string().replace("RDMA_", "")
+}
+
 impl Posted {
-    /// As in "WRITE".
     pub fn name(&self) -> String {
-        (self.opcode).map_or("receive".into(), |it| it.to_string().replace("RDMA_", ""))
+        self.opcode.map_or("receive".into(), name_of)
     }
 
     pub fn misuse(&self, kind: MisuseKind, qp: Option<QpNum>, subject: String) -> Misuse {
