@@ -42,12 +42,15 @@ def spread(samples):
     return {"median": statistics.median(samples), "min": min(samples), "max": max(samples)}
 
 
-def measure(lab, devices, cases, runs):
-    """The figures by device, program and size. The devices take turns."""
-    results = {device: {} for device in devices}
+def measure(labs, cases, runs):
+    """The figures by device, program and size. The devices, each in its lab, take turns."""
+    results = {device: {} for device in labs}
     for program, size in cases:
-        turns = [[perftest.run(lab, each, program, size) for each in devices] for _ in range(runs)]
-        for device, samples in zip(devices, zip(*turns, strict=True), strict=True):
+        turns = [
+            [perftest.run(lab, device, program, size) for device, lab in labs.items()]
+            for _ in range(runs)
+        ]
+        for device, samples in zip(labs, zip(*turns, strict=True), strict=True):
             figures = {name: spread([each[name] for each in samples]) for name in samples[0]}
             results[device].setdefault(program, {})[str(size)] = figures
             medians = {name: round(figure["median"], 1) for name, figure in figures.items()}
@@ -66,20 +69,27 @@ def switch_to_siw(lab):
 
 
 def measure_guests(runs):
-    """The figures of two guests alone, of two beside a busy process, and of four."""
+    """The figures of two guests alone, of two beside a busy process, of four, and with options."""
     alone, beside, four = {}, {}, {}
     build(f"tests/bench/siw.sh {SIW}")
     for device, others in ("vrdma", ["stock"]), ("rxe", []):
         with start_lab(device=device, cpus=1) as lab:
-            alone |= measure(lab, [device, *others], CASES, runs)
+            alone |= measure(dict.fromkeys([device, *others], lab), CASES, runs)
             with perftest.busy_process():
-                beside |= measure(lab, [device], CROWDED_CASES, runs)
+                beside |= measure({device: lab}, CROWDED_CASES, runs)
             if device == "rxe":
                 switch_to_siw(lab)
-                alone |= measure(lab, ["siw"], SIW_CASES, runs)
+                alone |= measure({"siw": lab}, SIW_CASES, runs)
         with start_lab(device=device, cpus=1, guests=4) as lab:
-            four |= measure(lab, [device], CROWDED_CASES, runs)
-    return {"alone": alone, "beside": beside, "four": four}
+            four |= measure({device: lab}, CROWDED_CASES, runs)
+    return {"alone": alone, "beside": beside, "four": four, "options": measure_options(runs)}
+
+
+def measure_options(runs):
+    """Paged regions in turns with pinned ones, and a lab under the sanitizer with one that is not."""
+    with start_lab(cpus=1) as plain, start_lab(cpus=1, sanitize=True) as sanitized:
+        labs = {"vrdma": plain, "paged": plain, "sanitized": sanitized}
+        return measure(labs, [("ib_write_bw", 64 * KIB)], runs)
 
 
 def measure_start(runs):
@@ -126,6 +136,13 @@ def judge(host, guests, start, uplink):
         ours, theirs = map(spread, uplink[case])
         return row(f"1 MiB WRITEs over VXLAN{name}", "MiB/s", ours, "iperf3", theirs, **target)
 
+    def option(device, baseline, **target):
+        ours, plain = (
+            figure(each, "ib_write_bw", 64 * KIB, load="options") for each in (device, "vrdma")
+        )
+        unit, scale = UNITS[64 * KIB]
+        return row(f"ib_write_bw, 64 KiB, {device}", unit, ours, baseline, plain, scale, **target)
+
     memcpy = {key: rate * KIB for key, rate in host_by_size(host)[1][MIB].items()}
     small, large = (figure("vrdma", "ib_write_bw", size) for size in (8, MIB))
     stock_small, stock_large = (figure("stock", "ib_write_bw", size) for size in (8, MIB))
@@ -169,6 +186,8 @@ def judge(host, guests, start, uplink):
         *(against("siw", "ib_send_lat", 8, kind) for kind in ("mean", "p99")),
         row("stock provider, 1 MiB", "MiB/s", stock_large, "ours", large, at_least=0.9),
         row("stock provider, 8 B", "k/s", stock_small, "Soft-RoCE", rxe_small, 1e-3, at_least=30),
+        option("paged", "pinned", at_least=0.9),
+        option("sanitized", "without it", at_least=0.1),
         row("lab run -- true", "s", start["snapshot"], "a full boot", start["boot"], at_most=0.35),
         over_vxlan("jumbo", "", at_least=0.5),
         over_vxlan("lossy", ", 1 % of packets lost"),

@@ -9,6 +9,8 @@ MIB, GIB = 1 << 20, 1 << 30
 # About how many messages and bytes a second each device moves, to give every run a like length.
 PACE = {
     "vrdma": (2_000_000, 16 * GIB),
+    "paged": (2_000_000, 16 * GIB),
+    "sanitized": (200_000, 8 * GIB),
     "stock": (400_000, 16 * GIB),
     "rxe": (4000, 16 * MIB),
     "siw": (4000, 64 * MIB),
@@ -26,6 +28,7 @@ def command_of(device, program, size):
     command += " --noPeak" * program.endswith("_bw")
     # perftest sends inline only on adapters that it knows, which leaves the software ones out.
     command += " -I 0" * ("send" in program or program == "ib_write_lat")
+    command += " --odp" * (device == "paged")
     # iWARP connects only through rdma_cm.
     command += " -R" * (device == "siw")
     return with_stock(command) if device == "stock" else command
