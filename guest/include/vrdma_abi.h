@@ -180,6 +180,12 @@
 // Entries in its P_Key table.
 #define VRDMA_PKEY_TABLE_LEN 128
 
+// The Q_Key of QP 1.
+#define VRDMA_GSI_QKEY 2147549184
+
+// In `InfinibandPort::state`, as in PortInfo.
+#define VRDMA_PORT_STATE_ACTIVE 4
+
 // In `InfinibandPath::source_path_bits`: the packets have a GRH.
 #define VRDMA_PATH_GLOBAL (1ULL << 7)
 
@@ -397,7 +403,7 @@
 #define VRDMA_CONTEXT_RXE_RINGS (1ULL << 2)
 
 // The `CAP_*` that such a context can use.
-#define VRDMA_RXE_CAPABILITIES (((((((VRDMA_CAP_UC | VRDMA_CAP_SRQ) | VRDMA_CAP_ATOMIC) | VRDMA_CAP_FLUSH) | VRDMA_CAP_ATOMIC_WRITE) | VRDMA_CAP_WINDOWS) | VRDMA_CAP_MULTICAST) | VRDMA_CAP_RESIZE)
+#define VRDMA_RXE_CAPABILITIES ((((((((VRDMA_CAP_UC | VRDMA_CAP_SRQ) | VRDMA_CAP_ATOMIC) | VRDMA_CAP_FLUSH) | VRDMA_CAP_ATOMIC_WRITE) | VRDMA_CAP_WINDOWS) | VRDMA_CAP_MULTICAST) | VRDMA_CAP_RESIZE) | VRDMA_CAP_ODP)
 
 // In `RxeDatagram::ah_number`: the low 16 bits are a LID, and there is no GRH.
 #define VRDMA_RXE_AH_LID 2147483648

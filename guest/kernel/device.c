@@ -75,7 +75,7 @@ static void vrdma_fill_options(const struct vrdma_dev *dev, u64 usable,
 	}
 	if (has & VRDMA_CAP_ATOMIC)
 		attr->atomic_cap = IB_ATOMIC_HCA;
-	if (vrdma_has(dev, VRDMA_CAP_ODP))
+	if (has & VRDMA_CAP_ODP)
 		vrdma_fill_odp(has, attr);
 	if (has & VRDMA_CAP_WINDOWS)
 		attr->max_mw = vrdma_int(limits->max_mr);

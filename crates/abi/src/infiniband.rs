@@ -11,6 +11,11 @@ pub const GUID_TABLE_LEN: usize = 8;
 /// Entries in its P_Key table.
 pub const PKEY_TABLE_LEN: usize = 128;
 
+/// The Q_Key of QP 1.
+pub const GSI_QKEY: u32 = 0x8001_0000;
+/// In `InfinibandPort::state`, as in PortInfo.
+pub const PORT_STATE_ACTIVE: u8 = 4;
+
 /// In `InfinibandPath::source_path_bits`: the packets have a GRH.
 pub const PATH_GLOBAL: u8 = 1 << 7;
 

@@ -9,7 +9,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{
-    CAP_ATOMIC, CAP_ATOMIC_WRITE, CAP_FLUSH, CAP_MULTICAST, CAP_RESIZE, CAP_SRQ, CAP_UC,
+    CAP_ATOMIC, CAP_ATOMIC_WRITE, CAP_FLUSH, CAP_MULTICAST, CAP_ODP, CAP_RESIZE, CAP_SRQ, CAP_UC,
     CAP_WINDOWS,
 };
 
@@ -24,7 +24,8 @@ pub const RXE_CAPABILITIES: u64 = CAP_UC
     | CAP_ATOMIC_WRITE
     | CAP_WINDOWS
     | CAP_MULTICAST
-    | CAP_RESIZE;
+    | CAP_RESIZE
+    | CAP_ODP;
 
 /// Precedes a ring's first entry. `arm` and `produced` lie in what the provider takes for padding.
 #[repr(C)]

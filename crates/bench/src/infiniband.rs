@@ -1,6 +1,7 @@
 //! InfiniBand ports against Ethernet ones, and the time that a full switch takes to come up.
 
 use vrdma_frontend::Layout;
+use vrdma_frontend::abi::PORT_STATE_ACTIVE;
 
 use crate::report::{Case, Report, Target};
 use crate::rig::{Cores, Rig};
@@ -9,8 +10,6 @@ use crate::stream::{Operation, Stream};
 use crate::{Error, Result};
 
 const SWITCH_PORTS: usize = 64;
-/// In PortInfo's numbering.
-const PORT_ACTIVE: u8 = 4;
 
 type Measure = fn(&Stream) -> Result<f64>;
 
@@ -55,7 +54,7 @@ pub fn run(cores: Cores, report: &mut Report) -> Result<()> {
         let guests = (0..SWITCH_PORTS / 2).map(|_| rig.guest());
         for guest in &guests.collect::<Result<Vec<_>>>()? {
             for port in 1..=2 {
-                if guest.port(port)?.infiniband()?.state != PORT_ACTIVE {
+                if guest.port(port)?.infiniband()?.state != PORT_STATE_ACTIVE {
                     return Err(Error::Wrong("subnet"));
                 }
             }

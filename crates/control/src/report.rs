@@ -339,6 +339,12 @@ impl Why {
     pub fn is_empty(&self) -> bool {
         self.recent.is_empty() && self.stuck.is_empty()
     }
+
+    /// The texts of the sanitizer's findings.
+    pub fn misuses(&self) -> impl Iterator<Item = &str> {
+        let misuses = self.recent.iter().filter(|it| it.misuse.is_some());
+        misuses.map(|it| it.text.as_str())
+    }
 }
 
 /// One line for each finding.

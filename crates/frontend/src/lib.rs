@@ -25,6 +25,7 @@
 //! | `cq`, `srq`, `qp`, `ring` | the queues |
 //! | `rxe` | the ring format of rdma-core's provider for Soft-RoCE |
 //! | `request` | send requests |
+//! | `icrc` | mends frames that a test has changed |
 //! | `connection`, `endpoint` | shortcuts to a connected pair |
 //!
 //! It is made for tests, so it leaves every check to the device. Dropping an object sends no
@@ -39,6 +40,7 @@ mod cq;
 mod endpoint;
 mod error;
 mod guest;
+mod icrc;
 mod mad;
 mod memory;
 mod paging;
@@ -57,6 +59,7 @@ pub use cq::Cq;
 pub use endpoint::Endpoint;
 pub use error::{Error, Result};
 pub use guest::Guest;
+pub use icrc::seal;
 pub use mad::{Mad, MadAgent};
 pub use memory::{Buffer, Layout, Memory};
 pub use port::{GidKind, Port};

@@ -1,10 +1,9 @@
 //! Management datagrams, as a guest's kernel sends and takes them on QP 0 and QP 1.
 
-use vrdma_abi::{GRH_BYTES, MAD_BYTES, QpState, QpType};
+use vrdma_abi::{GRH_BYTES, GSI_QKEY, MAD_BYTES, QpState, QpType};
 
 use crate::{Context, Endpoint, QpOptions, Result, SendWr};
 
-const GSI_QKEY: u32 = 0x8001_0000;
 const SLOT: usize = GRH_BYTES as usize + MAD_BYTES;
 const RECEIVES: u32 = 128;
 

@@ -12,8 +12,8 @@ use vrdma_frontend::transport::{Direct, Transport};
 use vrdma_frontend::{ACCESS_ALL, Context, Endpoint, Guest, Memory, Mr, Result, SendWr, Testbed};
 use zerocopy::IntoBytes;
 
-use super::input::Input;
-use super::world::Program;
+use crate::input::Input;
+use crate::world::Program;
 
 /// The device must answer every command, write nothing into another guest that has not offered
 /// memory, and work again after a reset.
@@ -30,7 +30,7 @@ fn run(mut input: Input) -> Result<()> {
         .with(|qp| qp.access = 0)
         .walk_to(QpState::Rts)?;
 
-    bed.sanitize = super::world::sanitizer(&mut input);
+    bed.sanitize = crate::world::sanitizer(&mut input);
     let memory = Memory::new(16 << 20)?;
     let mut config = bed.next_config(2);
     config.limits.max_pages = 1 << 16;
@@ -167,7 +167,7 @@ fn use_remaining_commands(context: &Context) -> Result<()> {
     for qp in &program.qps {
         qp.query()?;
         match qp.qp_type {
-            QpType::Ud => qp.detach_multicast(super::world::GROUP)?,
+            QpType::Ud => qp.detach_multicast(crate::world::GROUP)?,
             QpType::RawPacket => qp.destroy_flow(qp.create_flow(FlowKind::Interface, |_| ())?)?,
             _ => qp.set_state(QpState::Sqd)?,
         }

@@ -2,39 +2,20 @@
 
 use vrdma_frontend::abi::{EventKind, QpType};
 use vrdma_frontend::transport::Hosts;
-use vrdma_frontend::{ACCESS_ALL, Endpoint, Result, SendWr};
+use vrdma_frontend::{ACCESS_ALL, Endpoint, Result, SendWr, seal};
 
-use super::input::Input;
-use super::world::Program;
+use crate::input::Input;
+use crate::world::Program;
 
 /// Where the IPv4 header starts, and the base transport header.
 const IP: usize = 14;
 const BTH: usize = IP + 28;
-const ICRC_BYTES: usize = 4;
 const SECRET: u8 = 0x5e;
 
 /// No device may fail, local guests must go on, and another protection domain's memory must be
 /// neither read nor written.
 pub fn frames(input: &[u8]) {
     run(Input(input)).expect("the device goes on serving");
-}
-
-/// Mends the lengths and the ICRC, so that damage gets past them.
-fn seal(frame: &mut [u8]) {
-    let (Some(end @ BTH..), Ok(length)) = (
-        frame.len().checked_sub(12 + ICRC_BYTES),
-        u16::try_from(frame.len()),
-    ) else {
-        return;
-    };
-    frame[IP + 2..][..2].copy_from_slice(&(length - 14).to_be_bytes());
-    frame[IP + 24..][..2].copy_from_slice(&(length - 34).to_be_bytes());
-    let (covered, crc) = frame[IP..].split_at_mut(end + 12 - IP);
-    let mut masked = [&[0xff; 8], &*covered].concat();
-    [1, 8, 10, 11, 26, 27, 32]
-        .iter()
-        .for_each(|place| masked[8 + place] = 0xff);
-    crc.copy_from_slice(&crc32fast::hash(&masked).to_le_bytes());
 }
 
 fn spoil(frame: &mut Vec<u8>, input: &mut Input, telling: &[u64]) {

@@ -3,8 +3,8 @@
 use vrdma_frontend::abi::{EventKind, QpType};
 use vrdma_frontend::{Mad, MadAgent, Result, SubnetConfig, SubnetManager, Testbed};
 
-use super::input::Input;
-use super::world::GROUP;
+use crate::input::Input;
+use crate::world::GROUP;
 
 const SWITCH: u16 = 1;
 const PERMISSIVE: u16 = 0xffff;

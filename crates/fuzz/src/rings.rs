@@ -10,8 +10,8 @@ use vrdma_frontend::abi::{
 use vrdma_frontend::{ACCESS_REMOTE, Guest, Mr, Result, Ring, Testbed};
 use zerocopy::IntoBytes;
 
-use super::input::Input;
-use super::world::{GROUP, Program, sanitizer};
+use crate::input::Input;
+use crate::world::{GROUP, Program, sanitizer};
 
 const SECRET: [u8; 16] = *b"\xf1\xf2\xf3\xf4secret\xf5\xf6\xf7\xf8\xf9\xfa";
 

@@ -8,7 +8,7 @@ use vrdma_frontend::{
     Context, Cq, Mr, Mw, Payload, Pd, Qp, QpOptions, Result, Sanitize, SendWr, Srq,
 };
 
-use super::input::Input;
+use crate::input::Input;
 
 pub const GROUP: [u8; 16] = [0xff, 0x0e, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1];
 pub const REGION_BYTES: usize = 3 * 4096;

@@ -25,7 +25,7 @@ pub enum LogicalState {
     Down = 1,
     Init = 2,
     Armed = 3,
-    Active = 4,
+    Active = vrdma_abi::PORT_STATE_ACTIVE,
 }
 
 pub mod physical {

@@ -8,7 +8,6 @@ mod capture;
 mod configuration;
 mod control;
 mod daemon;
-mod fuzzed;
 mod goodbye;
 mod identity;
 mod isolation;

@@ -1,5 +1,7 @@
 //! Reads and writes RoCE v2 over IPv4 by the specification's offsets, with none of the engine's code.
 
+pub use vrdma_frontend::seal;
+
 pub const SEND_FIRST: u8 = 0x00;
 pub const SEND_MIDDLE: u8 = 0x01;
 pub const SEND_LAST: u8 = 0x02;
@@ -35,22 +37,6 @@ pub fn wants_ack(frame: &[u8]) -> bool {
 
 pub fn summary(frames: &[Vec<u8>]) -> Vec<(u8, u32)> {
     frames.iter().map(|it| (opcode(it), psn(it))).collect()
-}
-
-/// Sets the lengths and the ICRC of a frame whose last four bytes are there for that.
-pub fn seal(frame: &mut [u8]) {
-    let (end, length) = (
-        frame.len() - 4,
-        u16::try_from(frame.len() - IP).expect("a frame"),
-    );
-    frame[IP + 2..][..2].copy_from_slice(&length.to_be_bytes());
-    frame[IP + 24..][..2].copy_from_slice(&(length - 20).to_be_bytes());
-    let mut covered = [&[0xff; 8], &frame[IP..end]].concat();
-    // The type of service, the time to live, both checksums, and the congestion bits.
-    for variant in [1, 8, 10, 11, 26, 27, 32] {
-        covered[8 + variant] = 0xff;
-    }
-    frame[end..].copy_from_slice(&crc32fast::hash(&covered).to_le_bytes());
 }
 
 /// A packet between the same two QPs as `like`.

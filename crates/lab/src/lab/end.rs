@@ -139,8 +139,7 @@ impl Lab {
                 .lines()
                 .for_each(|line| say!("[why] {line}"));
         } else {
-            let misuses = why.recent.iter().filter(|it| it.misuse.is_some());
-            misuses.for_each(|finding| say!("[sanitizer] {}", finding.text));
+            why.misuses().for_each(|text| say!("[sanitizer] {text}"));
         }
         (self.earlier_misuses.iter()).for_each(|text| say!("[sanitizer] {text}"));
         if status.misuses > 0 || !self.earlier_misuses.is_empty() {

@@ -105,8 +105,7 @@ impl Lab {
         if let Some(control) = self.control.as_ref().filter(|_| sanitizes)
             && let Ok((_, why)) = control.report()
         {
-            let misuses = why.recent.into_iter().filter(|it| it.misuse.is_some());
-            self.earlier_misuses.extend(misuses.map(|it| it.text));
+            self.earlier_misuses.extend(why.misuses().map(String::from));
         }
         self.daemon.as_mut().ok_or(Error::NoDaemon)?.kill();
         for socket in plan

@@ -8,12 +8,10 @@ use std::ops::{Deref, DerefMut};
 pub use field::Field;
 pub(in crate::engine) use field::set_fields;
 use layouts::header;
+pub use vrdma_abi::GSI_QKEY;
 use vrdma_abi::MAD_BYTES;
 
 use crate::engine::types::{Lid, Pkey, QpNum};
-
-/// The Q_Key of QP 1.
-pub const GSI_QKEY: u32 = 0x8001_0000;
 
 pub mod class {
     pub const LID_ROUTED: u8 = 0x01;

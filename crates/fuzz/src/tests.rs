@@ -4,9 +4,6 @@ use proptest::collection::vec;
 use proptest::prelude::any;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-#[path = "../../../fuzz/src/lib.rs"]
-mod scenarios;
-
 fn try_many(scenario: fn(&[u8])) {
     let mut runner = TestRunner::new(Config {
         cases: 64,
@@ -23,20 +20,20 @@ fn try_many(scenario: fn(&[u8])) {
 
 #[test]
 fn damaged_commands_do_no_harm() {
-    try_many(scenarios::commands);
+    try_many(crate::commands);
 }
 
 #[test]
 fn damaged_rings_do_no_harm() {
-    try_many(scenarios::rings);
+    try_many(crate::rings);
 }
 
 #[test]
 fn damaged_management_datagrams_do_no_harm() {
-    try_many(scenarios::mads);
+    try_many(crate::mads);
 }
 
 #[test]
 fn damaged_frames_from_an_uplink_do_no_harm() {
-    try_many(scenarios::frames);
+    try_many(crate::frames);
 }
