@@ -15,6 +15,9 @@ use crate::memory::{Span, for_each_extent};
 
 /// The most extents that one command maps.
 const MAX_EXTENTS: u32 = 4096;
+/// Room for the rest of a fault, and for the peer's. Else its later commands could empty the table
+/// that its first have filled, every time.
+const SPARE_RUNS: u64 = 4096;
 
 /// Checks that a range has some bytes, and lies within a region of this length.
 pub(super) fn range_in(region: u64, offset: u64, length: u64) -> Result<Range<u64>, Cause> {
@@ -50,13 +53,18 @@ impl Call<'_> {
     /// Empties the largest tables, whose pages are then asked for again.
     fn make_room(&mut self, runs: u64) {
         let objects = &mut self.hca.objects;
-        while objects.paged.left() < runs {
-            let tables = (objects.keys.table.iter_mut())
-                .filter_map(|(handle, key)| pages_of(key, handle).ok());
-            match tables.max_by_key(|(pages, _)| pages.runs()) {
-                Some((pages, charge)) if pages.runs() > 0 => pages.clear(charge),
-                _ => break,
-            }
+        if objects.paged.left() >= runs {
+            return;
+        }
+        let keys = objects.keys.table.iter_mut();
+        let mut tables: Vec<_> = keys
+            .filter_map(|(handle, key)| pages_of(key, handle).ok())
+            .collect();
+        tables.sort_unstable_by_key(|(pages, _)| pages.runs());
+        while objects.paged.left() < runs + SPARE_RUNS
+            && let Some((pages, charge)) = tables.pop()
+        {
+            pages.clear(charge);
         }
     }
 

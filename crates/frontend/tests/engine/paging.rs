@@ -233,3 +233,19 @@ fn the_largest_page_table_gives_way_and_pinned_regions_keep_their_room() -> Test
     assert_eq!((taken[0], taken[19_999]), (1, 0));
     Ok(())
 }
+
+#[test]
+fn a_fault_keeps_its_pages_when_many_small_tables_have_taken_all_room() -> Test {
+    let bed = Testbed::default();
+    let guest = bed.guest_with(1, |config| config.limits.max_pages = 200)?;
+    let (pd, buffer) = (guest.open()?.alloc_pd()?, guest.buffer(BYTES));
+    let scatter = |runs: usize| -> Result<Mr> {
+        let mr = pd.register_on_demand(&buffer, ACCESS_ALL)?;
+        (0..runs).try_for_each(|n| mr.map(2 * n..2 * n + 1, true).map(drop))?;
+        Ok(mr)
+    };
+    (0..64).try_for_each(|_| scatter(127).map(drop))?;
+    // As many as the 4 MiB of one fault can have.
+    assert_eq!(scatter(1025)?.unmap(0..BYTES)?, 1025);
+    Ok(())
+}
