@@ -43,6 +43,8 @@ static dma_addr_t vrdma_dma_map(struct device *device, phys_addr_t physical, siz
 		node->last = address + max_t(size_t, size, 1) - 1;
 		interval_tree_insert(node, &dma->mappings);
 	} else {
+		if (!dma->has_lost_track)
+			dev_warn(device, "out of memory: the sanitizer checks no more DMA mappings\n");
 		dma->has_lost_track = true;
 	}
 	spin_unlock_irqrestore(&dma->lock, flags);
@@ -248,6 +250,14 @@ static void vrdma_dma_release(struct vrdma_work_queue *queue, const u32 *end, bo
 	spin_unlock_irqrestore(&queue->lock, flags);
 }
 
+/* Neither a QP in the error state nor a failed device reaches memory any more. */
+static bool vrdma_is_running(const struct vrdma_qp *qp)
+{
+	const struct vrdma_qp_control *control = qp->buffer.memory;
+
+	return !READ_ONCE(control->flushing) && !vrdma_failed(qp->id.ctx->dev);
+}
+
 /*
  * As a completion is polled, and before its slots are free. One of a receive may be
  * the peer's answer, which shows that it has the data of a send: SRP's initiator then
@@ -255,9 +265,7 @@ static void vrdma_dma_release(struct vrdma_work_queue *queue, const u32 *end, bo
  */
 void vrdma_dma_check_completion(struct vrdma_qp *qp, const struct vrdma_completion *entry)
 {
-	const struct vrdma_qp_control *control = qp->buffer.memory;
-	/* A QP in the error state reaches no memory any more. */
-	bool check = !entry->status && !READ_ONCE(control->flushing);
+	bool check = !entry->status && vrdma_is_running(qp);
 	u32 end = entry->index + 1;
 
 	vrdma_dma_release(&qp->send, entry->queue == VRDMA_WC_QUEUE_SEND ? &end : &qp->send.head,
@@ -266,11 +274,14 @@ void vrdma_dma_check_completion(struct vrdma_qp *qp, const struct vrdma_completi
 		vrdma_dma_release(&qp->recv, &end, check);
 }
 
-/* For a QP that its user has moved to the error state. */
-void vrdma_dma_release_qp(struct vrdma_qp *qp)
+/*
+ * Before a kernel QP is moved to the error or the RESET state, or destroyed.
+ * Its sends may have completed long ago, unsignaled or not polled.
+ */
+void vrdma_dma_check_stop(struct vrdma_qp *qp)
 {
 	vrdma_dma_release(&qp->send, &qp->send.head, false);
-	vrdma_dma_release(&qp->recv, &qp->recv.head, false);
+	vrdma_dma_release(&qp->recv, &qp->recv.head, qp->is_connected && vrdma_is_running(qp));
 }
 
 int vrdma_dma_start(struct vrdma_dev *dev)

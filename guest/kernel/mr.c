@@ -128,7 +128,7 @@ static struct ib_mr *vrdma_reg_memory(struct ib_pd *ibpd, u64 start, u64 length,
 		return ERR_CAST(umem);
 	err = vrdma_extents_add_umem(&extents, umem, 0, length);
 	ibmr = vrdma_reg_umem(ibpd, umem, &extents, err, iova, access);
-	if (IS_ERR(ibmr) || !COMPAT_ODP || !vrdma_is_sanitized(to_vpd(ibpd)->id.ctx))
+	if (IS_ERR(ibmr) || !COMPAT_ODP)
 		return ibmr;
 	err = vrdma_stale_watch_start(to_vmr(ibmr));
 	if (err)
@@ -252,13 +252,13 @@ struct ib_mr *vrdma_rereg_user_mr(struct ib_mr *ibmr, int flags, u64 start,
 	request.region.extents = extents.list;
 	err = vrdma_command(mr->id.ctx, VRDMA_COMMAND_REREG_MR, &request,
 			    sizeof(request), NULL, 0);
-	if (err)
-		goto out;
-	mr->access = access;
-	if (repin)
-		swap(mr->umem, umem);
-	/* It is too late to fail. */
-	if (COMPAT_ODP && repin && vrdma_is_sanitized(mr->id.ctx))
+	if (!err) {
+		mr->access = access;
+		if (repin)
+			swap(mr->umem, umem);
+	}
+	/* For the new memory or the old. It is too late to fail. */
+	if (COMPAT_ODP && repin)
 		vrdma_stale_watch_start(mr);
 out:
 	vrdma_extents_free(&extents);
@@ -359,6 +359,8 @@ int vrdma_dereg_mr(struct ib_mr *ibmr, struct ib_udata *udata)
 		err = vrdma_odp_deregister(mr, udata);
 	else
 		err = vrdma_destroy_for(udata, &mr->id, VRDMA_COMMAND_DEREG_MR);
+	if (COMPAT_ODP && err)
+		vrdma_stale_watch_start(mr);
 	if (err)
 		return err;
 	ib_umem_release(mr->umem);

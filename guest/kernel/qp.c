@@ -314,6 +314,8 @@ int vrdma_modify_qp(struct ib_qp *ibqp, struct ib_qp_attr *attr, int mask,
 	if (err)
 		return err;
 
+	if ((to_reset || to_error) && vrdma_watches_dma(qp->id.ctx->dev) && vrdma_qp_is_kernel(qp))
+		vrdma_dma_check_stop(qp);
 	err = vrdma_command(qp->id.ctx, VRDMA_COMMAND_MODIFY_QP, &request,
 			    sizeof(request), NULL, 0);
 	/* A failed device has stopped every QP, and draining must go on. */
@@ -326,8 +328,7 @@ int vrdma_modify_qp(struct ib_qp *ibqp, struct ib_qp_attr *attr, int mask,
 
 	vrdma_set_in_reset(&qp->send, to_reset);
 	vrdma_set_in_reset(&qp->recv, to_reset);
-	if (to_error && vrdma_watches_dma(qp->id.ctx->dev))
-		vrdma_dma_release_qp(qp);
+	qp->is_connected = !to_reset && !to_error && attr->qp_state != IB_QPS_INIT;
 	if (to_reset) {
 		vrdma_cq_clean(&qp->send, false);
 		vrdma_cq_clean(&qp->recv, false);
@@ -402,6 +403,8 @@ int vrdma_destroy_qp(struct ib_qp *ibqp, struct ib_udata *udata)
 	struct vrdma_qp *qp = to_vqp(ibqp);
 	int err;
 
+	if (vrdma_watches_dma(qp->id.ctx->dev) && vrdma_qp_is_kernel(qp))
+		vrdma_dma_check_stop(qp);
 	err = vrdma_destroy_for(udata, &qp->id, VRDMA_COMMAND_DESTROY_QP);
 	if (err)
 		return err;

@@ -133,13 +133,14 @@ static const struct mmu_interval_notifier_ops vrdma_stale_ops = {
 	.invalidate = vrdma_stale_invalidate,
 };
 
-/* For a region that the calling program has just pinned. */
+/* Does nothing unless the sanitizer is on, and the region has pinned the caller's pages. */
 int vrdma_stale_watch_start(struct vrdma_mr *mr)
 {
 	struct vrdma_stale_watch *watch;
 	int err;
 
-	if (!mr->umem->length)
+	if (!mr->umem || mr->umem->is_dmabuf || !mr->umem->length ||
+	    mr->umem->owning_mm != current->mm || !vrdma_is_sanitized(mr->id.ctx))
 		return 0;
 	watch = kzalloc(sizeof(*watch), GFP_KERNEL_ACCOUNT);
 	if (!watch)

@@ -136,6 +136,8 @@ struct vrdma_qp {
 	/* A bit for each opcode that the transport allows. */
 	u64 opcodes;
 	u16 max_tso_header;
+	/* As its user last set it, it is in RTR or beyond, and not in error. */
+	bool is_connected;
 	struct vrdma_work_queue send;
 	struct vrdma_work_queue recv;
 };
@@ -266,7 +268,7 @@ void vrdma_dma_stop(struct vrdma_dev *dev);
 void vrdma_dma_check_post(const struct ib_pd *pd, struct vrdma_work_queue *queue,
 			  unsigned long caller);
 void vrdma_dma_check_completion(struct vrdma_qp *qp, const struct vrdma_completion *entry);
-void vrdma_dma_release_qp(struct vrdma_qp *qp);
+void vrdma_dma_check_stop(struct vrdma_qp *qp);
 
 /* stale.c */
 int vrdma_stale_watch_start(struct vrdma_mr *mr);

@@ -161,14 +161,33 @@ static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv
 	return error;
 }
 
+static struct ibv_mr *registered(struct ibv_mr *mr, void *caller)
+{
+	if (mr)
+		notify(mr->context, VRDMA_NOTICE_KIND_REGISTERED, mr->lkey, prepare(mr->context, caller));
+	return mr;
+}
+
 static struct ibv_mr *reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
 			     int access)
 {
-	struct ibv_mr *mr = vrdma_reg_mr(pd, address, length, iova, access);
+	return registered(vrdma_reg_mr(pd, address, length, iova, access), CALLER);
+}
 
-	if (mr)
-		notify(pd->context, VRDMA_NOTICE_KIND_REGISTERED, mr->lkey, prepare(pd->context, CALLER));
-	return mr;
+static struct ibv_mr *reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length,
+				    uint64_t iova, int fd, int access)
+{
+	return registered(vrdma_reg_dmabuf_mr(pd, offset, length, iova, fd, access), CALLER);
+}
+
+static int rereg_mr(struct verbs_mr *mr, int flags, struct ibv_pd *pd, void *address,
+		    size_t length, int access)
+{
+	int error = vrdma_rereg_mr(mr, flags, pd, address, length, access);
+
+	if (!error)
+		registered(&mr->ibv_mr, CALLER);
+	return error;
 }
 
 static int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
@@ -274,8 +293,10 @@ static const struct verbs_context_ops sanitizer_ops = {
 	.post_recv = post_recv,
 	.post_send = post_send,
 	.post_srq_recv = post_srq_recv,
+	.reg_dmabuf_mr = reg_dmabuf_mr,
 	.reg_mr = reg_mr,
 	.req_notify_cq = req_notify_cq,
+	.rereg_mr = rereg_mr,
 };
 
 int vrdma_sanitizer_start(struct vrdma_context *ctx)

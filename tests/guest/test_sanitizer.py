@@ -80,7 +80,8 @@ def test_a_wrong_program_is_caught_in_every_run(lab, programs, case):
         if not SOURCE[line - 1].startswith("CASE"):
             assert misuse["place"].endswith(f"/misuse.c:{line}")
         if "region" in case:
-            assert misuse["registered"].endswith(f"/misuse.c:{marked('registered')[0]}")
+            registered, _ = marked("registered" + " again" * (case == "moved_region"))
+            assert misuse["registered"].endswith(f"/misuse.c:{registered}")
 
 
 @pytest.mark.parametrize("case", KINDS)
@@ -116,6 +117,7 @@ def kernel_case(lab):
         ("buffer_works_without_a_dma_mapping", "dma-not-mapped"),
         ("region_works_without_a_dma_mapping", "dma-not-mapped"),
         ("buffer_works_after_it_was_unmapped", "dma-unmapped-early"),
+        ("receive_is_unmapped_before_its_qp_is_stopped", "dma-unmapped-early"),
         ("unsignaled_buffer_works_after_it_was_unmapped", "dma-unmapped-early"),
     ],
 )
@@ -133,6 +135,8 @@ def test_a_kernel_request_needs_its_dma_mapping(lab, kernel_case, case, kind):
         "buffer_is_unmapped_after_its_completion",
         "buffer_is_unmapped_after_the_peers_answer",
         "buffer_is_unmapped_after_its_qp_was_stopped",
+        "receive_is_unmapped_after_its_qp_was_stopped",
+        "receive_is_unmapped_before_its_qp_is_connected",
         "region_is_mapped_anew_after_invalidation",
         "reset_drops_completions_and_starts_over",
         "atomics_return_the_old_value",

@@ -573,6 +573,46 @@ static int buffer_is_unmapped_after_its_qp_was_stopped(struct rig *rig)
 	return send_and_unmap(rig, AFTER_ERROR);
 }
 
+/* Unmaps a receive's buffer in this state of its QP, and leaves the QP to be destroyed. */
+static int receive_and_unmap(struct rig *rig, enum ib_qp_state state)
+{
+	struct ib_qp_attr attr = { .qp_state = IB_QPS_RESET, .port_num = 1 };
+	/* The rig never unmaps its own buffers. */
+	void *buffer = kzalloc(64, GFP_KERNEL);
+	struct ib_sge sge = rig_sge(rig, buffer, 64);
+	struct ib_recv_wr wr = { .wr_id = 0x77, .sg_list = &sge, .num_sge = 1 };
+	struct ib_qp *qp = rig->receiver.qp;
+
+	if (state == IB_QPS_INIT) {
+		CHECK(!ib_modify_qp(qp, &attr, IB_QP_STATE));
+		attr.qp_state = state;
+		CHECK(!ib_modify_qp(qp, &attr, IB_QP_STATE | IB_QP_PORT | IB_QP_PKEY_INDEX |
+					       IB_QP_ACCESS_FLAGS));
+	}
+	CHECK(!ib_post_recv(qp, &wr, NULL));
+	attr.qp_state = state;
+	if (state == IB_QPS_ERR)
+		CHECK(!ib_modify_qp(qp, &attr, IB_QP_STATE));
+	ib_dma_unmap_single(rig->device, sge.addr, sge.length, DMA_BIDIRECTIONAL);
+	kfree(buffer);
+	return 0;
+}
+
+static int receive_is_unmapped_before_its_qp_is_connected(struct rig *rig)
+{
+	return receive_and_unmap(rig, IB_QPS_INIT);
+}
+
+static int receive_is_unmapped_before_its_qp_is_stopped(struct rig *rig)
+{
+	return receive_and_unmap(rig, IB_QPS_RTS);
+}
+
+static int receive_is_unmapped_after_its_qp_was_stopped(struct rig *rig)
+{
+	return receive_and_unmap(rig, IB_QPS_ERR);
+}
+
 static int region_works_without_a_dma_mapping(struct rig *rig)
 {
 	struct ib_reg_wr wr = {
@@ -622,6 +662,9 @@ const struct test_case test_cases[] = {
 	{ CASE(buffer_is_unmapped_after_its_completion), IB_QPT_RC },
 	{ CASE(buffer_is_unmapped_after_the_peers_answer), IB_QPT_RC },
 	{ CASE(buffer_is_unmapped_after_its_qp_was_stopped), IB_QPT_RC },
+	{ CASE(receive_is_unmapped_before_its_qp_is_connected), IB_QPT_RC },
+	{ CASE(receive_is_unmapped_before_its_qp_is_stopped), IB_QPT_RC },
+	{ CASE(receive_is_unmapped_after_its_qp_was_stopped), IB_QPT_RC },
 	{ CASE(region_works_without_a_dma_mapping), IB_QPT_RC },
 	{}
 };

@@ -49,6 +49,15 @@ CASE(write_buffer)
 	reuse_buffer();
 }
 
+/* As a pipeline does, which registers its next buffer while the last one is under way. */
+CASE(buffer_before_a_registration)
+{
+	start(IBV_WR_RDMA_WRITE, (struct end_options){});
+	CHECK_OK(ibv_post_send(a.qp, &wr, &bad)); /* buffer_before_a_registration: send-buffer-changed */
+	CHECK(ibv_reg_mr(adapter()->pd, b.buffer, BYTES, 0));
+	reuse_buffer();
+}
+
 /* The twin sends the same bytes inline, which frees the buffer at once. */
 CASE(inline_buffer)
 {
@@ -138,6 +147,40 @@ CASE(cached_region)
 	say_address(map(memory, MAP_PRIVATE));
 	sge = (struct ibv_sge){ (uintptr_t)memory, BYTES, (wrong ? mr : reg(memory))->lkey };
 	CHECK_OK(ibv_post_send(a.qp, &wr, &bad)); /* cached_region: stale-region */
+	expect_completion(a.cq, IBV_WC_SUCCESS);
+}
+
+/* The region stays, and so must the watch on it. */
+CASE(region_that_a_window_kept)
+{
+	uint8_t *memory = map(NULL, MAP_PRIVATE);
+	struct ibv_mw *window = CHECK(ibv_alloc_mw(adapter()->pd, IBV_MW_TYPE_1));
+	struct ibv_mw_bind bind = {
+		.send_flags = IBV_SEND_SIGNALED,
+		.bind_info = { reg(memory), (uintptr_t)memory, BYTES, IBV_ACCESS_REMOTE_READ },
+	};
+
+	start(IBV_WR_RDMA_WRITE, (struct end_options){});
+	CHECK_OK(ibv_bind_mw(a.qp, window, &bind));
+	expect_completion(a.cq, IBV_WC_SUCCESS);
+	CHECK(ibv_dereg_mr(bind.bind_info.mr));
+	say_address(wrong ? map(memory, MAP_PRIVATE) : memory);
+	sge = (struct ibv_sge){ (uintptr_t)memory, BYTES, bind.bind_info.mr->lkey };
+	CHECK_OK(ibv_post_send(a.qp, &wr, &bad)); /* region_that_a_window_kept: stale-region */
+	expect_completion(a.cq, IBV_WC_SUCCESS);
+}
+
+CASE(moved_region)
+{
+	const int change = IBV_REREG_MR_CHANGE_TRANSLATION;
+	uint8_t *memory = map(NULL, MAP_PRIVATE);
+	struct ibv_mr *mr = reg(map(NULL, MAP_PRIVATE));
+
+	start(IBV_WR_RDMA_WRITE, (struct end_options){});
+	CHECK_OK(ibv_rereg_mr(mr, change, NULL, memory, BYTES, 0)); /* registered again */
+	say_address(wrong ? map(memory, MAP_PRIVATE) : memory);
+	sge = (struct ibv_sge){ (uintptr_t)memory, BYTES, mr->lkey };
+	CHECK_OK(ibv_post_send(a.qp, &wr, &bad)); /* moved_region: stale-region */
 	expect_completion(a.cq, IBV_WC_SUCCESS);
 }
 

@@ -18,7 +18,7 @@ use crate::engine::objects::{Hca, sanitizer};
 use crate::engine::types::{Cause, Handle, QpNum};
 
 /// Comes before the work that is posted has been caught up with, which would hide that it was
-/// outstanding. An adapter is done with small requests before a verb reaches it, so all holds end.
+/// outstanding. An adapter is done with small requests before a verb reaches it, so holds end.
 pub fn prepare_sanitizer(hca: &mut Hca, switch: &Switch, request: &[u8]) {
     if hca.sanitizer.is_some() && catch_unwind(AssertUnwindSafe(|| prepare(hca, request))).is_err()
     {
@@ -51,7 +51,10 @@ fn prepare(hca: &mut Hca, request: &[u8]) -> Option<()> {
     if is_cleanup && command != Command::ReportProgram {
         sanitizer::check_leaks(hca, context);
     }
-    sanitizer::release(hca, context);
+    // No request depends on that, and pipelines register their next buffer after each post.
+    if !matches!(command, Command::RegMr | Command::RegOdpMr) {
+        sanitizer::release(hca, context);
+    }
     Some(())
 }
 
