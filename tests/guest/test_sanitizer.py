@@ -4,6 +4,7 @@ import os
 import re
 
 import pytest
+import test_infiniband as infiniband
 import test_kernel_users as kernel_users
 import test_stacks as stacks
 from pytest_vrdma import LAB_TIMEOUT, vrdma, wait_until
@@ -186,8 +187,9 @@ def test_a_finding_outlasts_a_restart_of_the_daemon(programs):
     assert result.returncode == 1 and "send-buffer-changed" in result.stderr
 
 
-def test_the_manuals_example_is_a_true_finding(sanitized):
-    command = manual.command("sanitizer", "ibv_rc_pingpong -g 3 -c")
+@pytest.mark.parametrize("example", ["ibv_rc_pingpong -g 3 -c", "ib_write_bw -F -n 100 -R"])
+def test_the_manuals_examples_are_true_findings(sanitized, example):
+    command = manual.command("sanitizer", example)
     sanitized.client_server(command, f"{command} g0")
     assert {it["misuse"]["kind"] for it in sanitized.misuses()} == {"receive-buffer-written"}
 
@@ -253,3 +255,14 @@ def test_no_false_alarm_on_nvme(sanitized):
 def test_no_false_alarm_on_other_storage(sanitized, stack):
     stack(sanitized)
     assert not (found := sanitized.misuses()), "\n".join(it["text"] for it in found)
+
+
+@pytest.mark.slow
+def test_no_false_alarm_on_management_datagrams_or_ipoib(start_lab):
+    with start_lab(link_layer="infiniband", packages=pair_packages(), sanitize=True) as lab:
+        for mode in "datagram", "connected":
+            with infiniband.ipoib_mode(lab, mode):
+                lab.run("g1", "ping -c 50 -i 0.01 -s 20000 g0")
+        infiniband.test_nvme(lab)
+        lab.run("g1", "rmmod ib_ipoib")
+        assert not (found := lab.misuses()), "\n".join(it["text"] for it in found)
