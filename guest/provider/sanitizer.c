@@ -6,6 +6,7 @@
  */
 
 #include <fcntl.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <rdma/ib_user_ioctl_cmds.h>
@@ -14,8 +15,12 @@
 
 #define CALLER __builtin_return_address(0)
 
-/* So often the answer to a notice is looked for, before a command asks for it. */
-#define SPINS			4000
+/*
+ * So long the answer to a notice is looked for, in nanoseconds, before a command asks
+ * for it. A device that naps must get to answer, or it would never learn to spin again.
+ */
+#define PATIENCE_FOR_ANSWER	200000
+#define SPINS			1000
 /* How long another thread has to do what this one should have done, in milliseconds. */
 #define PATIENCE_FOR_POLL	200
 #define PATIENCE_FOR_ACK	1000
@@ -46,6 +51,32 @@ static uint32_t prepare(struct ibv_context *context, void *caller)
 	return place;
 }
 
+static uint64_t nanoseconds(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+static void await_answer(struct vrdma_context *ctx)
+{
+	struct vrdma_notice *notice = &ctx->area->notice;
+	uint64_t deadline = 0;
+
+	/* A process that shares the context may have put its own notice there. */
+	for (unsigned int spins = 1; vrdma_load(&notice->seen) != vrdma_load(&notice->sequence); spins++) {
+		bool asks = vrdma_load(&ctx->area->sleep) & 1;
+
+		if (!asks && !(spins % SPINS)) {
+			deadline = deadline ?: nanoseconds() + PATIENCE_FOR_ANSWER;
+			asks = nanoseconds() > deadline;
+		}
+		if (asks && sync_device(ctx))
+			break;
+	}
+}
+
 /* Returns when the device has seen it. */
 static void notify(struct ibv_context *context, enum vrdma_notice_kind kind, uint32_t number,
 		   uint32_t place)
@@ -63,11 +94,7 @@ static void notify(struct ibv_context *context, enum vrdma_notice_kind kind, uin
 	vrdma_store(&notice->sequence, sequence);
 	if (kind == VRDMA_NOTICE_KIND_POSTED || kind == VRDMA_NOTICE_KIND_WAITS)
 		vrdma_store(&ctx->may_be_held, kind == VRDMA_NOTICE_KIND_POSTED);
-
-	/* A process that shares the context may have put its own notice there. */
-	for (int spins = 0; vrdma_load(&notice->seen) != vrdma_load(&notice->sequence); spins++)
-		if ((spins >= SPINS || (vrdma_load(&ctx->area->sleep) & 1)) && sync_device(ctx))
-			break;
+	await_answer(ctx);
 	pthread_mutex_unlock(&ctx->sanitizer_lock);
 	errno = saved_errno;
 }

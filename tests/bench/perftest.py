@@ -10,7 +10,7 @@ MIB, GIB = 1 << 20, 1 << 30
 PACE = {
     "vrdma": (2_000_000, 16 * GIB),
     "paged": (2_000_000, 16 * GIB),
-    "sanitized": (200_000, 8 * GIB),
+    "sanitized": (400_000, 16 * GIB),
     "stock": (400_000, 16 * GIB),
     "rxe": (4000, 16 * MIB),
     "siw": (4000, 64 * MIB),

@@ -228,6 +228,17 @@ impl GuestSlice<'_> {
         Ok(())
     }
 
+    /// Whether it has these bytes and no others.
+    #[expect(unsafe_code)]
+    fn equals(&self, bytes: &[u8]) -> bool {
+        let own = self.slice.ptr_guard();
+        // SAFETY: a `VolatileSlice` can only be compared by way of a copy, which would double the
+        // sanitizer's cost. Both ranges are valid for the length. No reference to the guest's bytes is
+        // made, so a write to them meanwhile can change the answer and nothing else.
+        own.len() == bytes.len()
+            && unsafe { libc::memcmp(own.as_ptr().cast(), bytes.as_ptr().cast(), bytes.len()) } == 0
+    }
+
     /// Copies out the value at `offset`.
     #[inline]
     pub fn read<T: FromBytes + IntoBytes>(&self, offset: usize) -> Result<T, Unmapped> {

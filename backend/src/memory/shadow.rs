@@ -30,17 +30,31 @@ struct Piece {
 
 impl Piece {
     /// Brings the copy up to date, and returns the address of the first byte that has changed.
-    fn refresh(&mut self, ram: &GuestRam, room: &mut Vec<u8>) -> Option<u64> {
-        room.resize(self.bytes.len(), 0);
-        let now = ram.slice(self.range.start, room.len()).ok()?;
-        now.read_bytes(0, room).ok()?;
-        if **room == *self.bytes {
+    fn refresh(&mut self, ram: &GuestRam) -> Option<u64> {
+        let now = ram.slice(self.range.start, self.bytes.len()).ok()?;
+        if now.equals(&self.bytes) {
             return None;
         }
-        let same = room.iter().zip(&self.bytes).take_while(|(a, b)| a == b);
-        let address = self.range.start + same.count() as u64;
-        self.bytes.copy_from_slice(room);
-        Some(address)
+        let old = self.bytes.clone();
+        self.take_over(ram);
+        let offset = old.iter().zip(&self.bytes).position(|(a, b)| a != b)?;
+        Some(self.range.start + offset as u64)
+    }
+
+    /// The same, with a change noted in `changes` for the oldest watch, if there are both.
+    fn update(&mut self, ram: &GuestRam, changes: Option<&mut HashMap<u64, u64>>) {
+        let (Some(changes), Some(&oldest)) = (changes, self.watches.first()) else {
+            return self.take_over(ram);
+        };
+        if let Some(address) = self.refresh(ram) {
+            changes.entry(oldest).or_insert(address);
+        }
+    }
+
+    fn take_over(&mut self, ram: &GuestRam) {
+        let now = ram.slice(self.range.start, self.bytes.len());
+        // Memory that has been unplugged changes no more.
+        let _ = now.and_then(|now| now.read_bytes(0, &mut self.bytes));
     }
 }
 
@@ -59,7 +73,6 @@ pub struct Shadow {
     bytes: u64,
     uses: usize,
     spans: usize,
-    room: Vec<u8>,
 }
 
 /// The shadows of all guests, by the file that holds a guest's first memory. Two adapters of one
@@ -117,11 +130,7 @@ impl Shadow {
             }
             let index = index.unwrap_or(own.len() - 1);
             let piece = &mut own[index];
-            if let (Some(address), Some(&oldest)) =
-                (piece.refresh(ram, &mut self.room), piece.watches.first())
-            {
-                self.changes.entry(oldest).or_insert(address);
-            }
+            piece.update(ram, Some(&mut self.changes));
             self.uses += usize::from(piece.watches.insert(self.watches));
         }
         Watch {
@@ -143,7 +152,7 @@ impl Shadow {
             };
             if own[index].watches.remove(&watch.number) {
                 self.uses -= 1;
-                change = change.or(ram.and_then(|ram| own[index].refresh(ram, &mut self.room)));
+                change = change.or(ram.and_then(|ram| own[index].refresh(ram)));
             }
             if own[index].watches.is_empty() {
                 self.bytes -= own.swap_remove(index).bytes.len() as u64;
@@ -165,10 +174,7 @@ impl Shadow {
         for (page, range) in pieces(spans) {
             let own = self.pages.get_mut(&page).into_iter().flatten();
             for piece in own.filter(|it| it.range.start < range.end && range.start < it.range.end) {
-                let change = piece.refresh(ram, &mut self.room).filter(|_| blame);
-                if let (Some(address), Some(&oldest)) = (change, piece.watches.first()) {
-                    self.changes.entry(oldest).or_insert(address);
-                }
+                piece.update(ram, blame.then_some(&mut self.changes));
             }
         }
     }

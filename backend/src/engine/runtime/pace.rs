@@ -14,6 +14,9 @@ const NAP: RangeInclusive<Duration> = Duration::from_micros(25)..=Duration::from
 const SUSPECT_NAPS: u8 = 2;
 /// Spins that hold guests up less often than this don't matter.
 const CALM: Duration = Duration::from_millis(1);
+/// Nor does one after so many answers: an interrupt in the guest is then the likelier cause. Other work
+/// is no such evidence, since the guest that posts it may keep another from its processor.
+const ANSWERS: u32 = 64;
 /// The longest time between two tries at spinning.
 const MAX_BACKOFF: Duration = Duration::from_millis(16);
 
@@ -37,6 +40,8 @@ pub struct Pace {
     running_since: Option<Duration>,
     /// A guest has run out of receives.
     receiver_behind: bool,
+    /// How often a spin has answered a guest since the last back-off.
+    answers: u32,
     next_spin: Duration,
     backoff: Duration,
 }
@@ -52,6 +57,13 @@ impl Pace {
         }
     }
 
+    /// Comes before `worked`, for a guest that waits for the device at each post, as under the
+    /// sanitizer. Each nap costs it a request.
+    pub fn answered(&mut self) {
+        let spins = matches!(self.wait, Wait::Spin { .. });
+        self.answers = self.answers.saturating_add(spins.into());
+    }
+
     /// A request has met no receive. A sender on another processor keeps a spin going, while the
     /// receiver waits for ours.
     pub fn met_no_receive(&mut self) {
@@ -59,7 +71,9 @@ impl Pace {
     }
 
     fn back_off(&mut self, now: Duration) {
+        let has_paid = std::mem::take(&mut self.answers) >= ANSWERS;
         self.backoff = match now < self.next_spin + CALM.max(self.backoff) {
+            true if has_paid => self.backoff / 2,
             true => (2 * self.backoff).clamp(SPIN, MAX_BACKOFF),
             false => Duration::ZERO,
         };
@@ -140,6 +154,22 @@ mod tests {
         serve(&mut pace, true, |_| 5);
         let (late, _) = serve(&mut pace, false, |_| 2);
         assert!(late < 2 * TURN, "{late:?}");
+    }
+
+    #[test]
+    fn answers_bring_the_spinning_back_though_the_guests_timer_keeps_ending_it() {
+        let mut pace = Pace::default();
+        serve(&mut pace, true, |_| 5);
+        let mut now = pace.next_spin;
+        for n in 0..50_000 {
+            let until = now + Duration::from_micros(if n % 1000 == 0 { 40 } else { 2 });
+            while now < until {
+                now += pace.idle(now).unwrap_or_default() + TURN;
+            }
+            pace.answered();
+            pace.worked(now);
+        }
+        assert!(pace.backoff < CALM, "{:?}", pace.backoff);
     }
 
     #[test]

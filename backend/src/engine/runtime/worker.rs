@@ -119,6 +119,9 @@ impl Poller {
             locked_out = false;
             let activity = self.runner.turn(device, &mut hca);
             worked |= activity == Activity::Busy;
+            if activity == Activity::Busy && hca.sanitizer.is_some() {
+                self.pace.answered();
+            }
             let awake = !matches!(activity, Activity::Asleep(_));
             hca.schedule.with_worker = awake;
             MutexGuard::unlock_fair(hca);
