@@ -36,12 +36,12 @@ def main(source, target):
         for row in results["host"]["results"]
         if row["against"] == "a cache line's round trip"
     )
-    figure, (bandwidth, latency) = pyplot.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
+    figure, (bandwidth, latency) = pyplot.subplots(1, 2, figsize=(10, 4.2), layout="constrained")
 
-    draw(bandwidth, memcpy, label="limit: the host's memcpy", **STYLES["limit"])
+    draw(bandwidth, memcpy, label="limit: memcpy, and a cache line's round trip", **STYLES["limit"])
     draw(bandwidth, daemon, **STYLES["host"])
     limit = [round_trip + size / GIB / memcpy[size]["median"] * 1e6 for size in SIZES]
-    latency.plot(SIZES, limit, label="limit: cache line round trip + memcpy", **STYLES["limit"])
+    latency.plot(SIZES, limit, **STYLES["limit"])
     for device, programs in results["guests"]["alone"].items():
         rates, times = (
             {int(size): figures[kind] for size, figures in programs[name].items()}
@@ -56,7 +56,8 @@ def main(source, target):
         axes.minorticks_off()
         axes.yaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+    lines, labels = bandwidth.get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside lower center", ncols=3, fontsize="small")
     figure.savefig(target, dpi=100, metadata={"Software": None})
 
 
