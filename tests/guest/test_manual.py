@@ -125,6 +125,8 @@ LAB_COMMANDS = {
             line.removeprefix("target/release/")
             for line in manual.lines(page)
             if re.match(r"\S*vrdma (doctor|lab (run|build|up))", line)
+            # These name other hosts. test_uplinks.py runs them in network namespaces.
+            and "--uplink" not in line
         ]
     )
 }
