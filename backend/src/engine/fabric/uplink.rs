@@ -90,13 +90,13 @@ pub struct Uplink {
 
 impl Uplink {
     pub(in crate::engine) fn new(
-        name: String,
+        name: &'static str,
         fabric: (FabricId, String),
         medium: Box<dyn Medium>,
         clock: Clock,
     ) -> Self {
         Self {
-            name: name.leak(),
+            name,
             fabric,
             medium,
             counts: Mutex::default(),

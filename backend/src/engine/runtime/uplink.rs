@@ -29,7 +29,7 @@ impl Engine {
     /// Gives an Ethernet fabric an uplink, for as long as the engine lasts.
     pub fn add_uplink(
         &self,
-        name: String,
+        name: &'static str,
         fabric: &str,
         medium: Box<dyn Medium>,
     ) -> UplinkReceiver {

@@ -90,7 +90,8 @@ impl OpenUplink {
     pub fn start(&self, engine: &Engine) -> io::Result<()> {
         let (name, link) = (self.spec.to_string(), Arc::clone(&self.link));
         let medium = Box::new(Sending(Arc::clone(&link)));
-        let mut receiver = engine.add_uplink(name.clone(), fabric_of(&self.spec), medium);
+        // An uplink lasts as long as the daemon.
+        let mut receiver = engine.add_uplink(name.clone().leak(), fabric_of(&self.spec), medium);
         log::info!("uplink {name} is open");
         let read = move || {
             let error = link.read(&mut receiver);

@@ -34,7 +34,7 @@ impl Cable {
     /// Plugs one into a testbed.
     pub fn plug(bed: &Testbed) -> Self {
         let sent = Sent::default();
-        let receiver = (bed.engine).add_uplink(NAME.into(), "default", Box::new(sent.clone()));
+        let receiver = (bed.engine).add_uplink(NAME, "default", Box::new(sent.clone()));
         Self { sent, receiver }
     }
 
