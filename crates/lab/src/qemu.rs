@@ -253,15 +253,30 @@ impl CommandLine<'_> {
         }
     }
 
-    /// Each QEMU joins its guest's ports in a hub, and a cable leads from each hub to the daemon, or
-    /// where there is none to the first guest's.
+    /// Each port has a cable to the daemon. Without one, or with more ports than it has room for, each
+    /// QEMU joins its guest's in a hub, with a cable from there to the daemon or to the first guest's.
+    /// A hub swaps frames when its cable is full, which costs UC its messages.
     fn ethernet(&mut self) {
+        /// The peers of one stream uplink.
+        const MAX_CABLES: usize = 64;
         let options = &self.plan.options;
-        for port in 1..=options.devices * options.ports {
+        let ports = options.devices * options.ports;
+        let fits = usize::from(ports) * usize::from(options.guests()) <= MAX_CABLES;
+        let direct = self.plan.cable(self.dir).filter(|_| fits);
+        for port in 1..=ports {
             let mac = format!("52:54:00:00:{port:02x}:{:02x}", self.rank + 1);
             let nic = format!("virtio-net-pci,netdev=p{port},mac={mac},host_mtu=9000,romfile=");
-            self.add("-netdev", format!("hubport,id=p{port},hubid=0"));
+            let netdev = match direct.as_deref().map(escaped) {
+                Some(path) => {
+                    format!("stream,id=p{port},server=off,addr.type=unix,addr.path={path}")
+                }
+                None => format!("hubport,id=p{port},hubid=0"),
+            };
+            self.add("-netdev", netdev);
             self.add("-device", nic);
+        }
+        if direct.is_some() {
+            return;
         }
         let (first, rank) = (options.first_rank, self.rank);
         let (cables, server) = match self.plan.cable(self.dir) {
